@@ -1,0 +1,1 @@
+"""Split an FX graph into the fewest partitions that an accelerator supports."""

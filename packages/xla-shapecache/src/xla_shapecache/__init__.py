@@ -1,0 +1,1 @@
+"""A bounded, thread-safe cache of executables keyed on shapes."""

@@ -1,0 +1,1 @@
+"""Move tensors between torch and another array runtime, without a copy where that is safe."""
