@@ -216,6 +216,7 @@ def llama() -> Workload:
     """Llama of 12 layers (width 576), 1 token"""
     model = text_model(
         "LlamaForCausalLM",
+        vocab_size=49152,
         num_hidden_layers=12,
         hidden_size=576,
         intermediate_size=1536,
