@@ -10,7 +10,7 @@ Model libraries are imported on use, since they take seconds to load.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,8 @@ class Inference:
 
     model: nn.Module
     sample: Callable[[], tuple[Tensor, ...]]
+    tolerance: ClassVar[float] = 1e-3
+    """How far the output may be from eager's, relative to its norm."""
 
     def inputs(self, seed: int = 0) -> tuple[Tensor, ...]:
         """CPU inputs, the same in every process."""
@@ -45,6 +47,9 @@ class Inference:
 
 class Training(Inference):
     """A classifier's AdamW step, with the model and the optimizer compiled. It returns the logits."""
+
+    # AdamW's first steps follow the sign of each gradient, which rounding can flip.
+    tolerance = 2e-2
 
     def prepare(self, compiler: Compiler, device: str = "cpu") -> Step:
         forward = compiler(self.model.to(device).train())

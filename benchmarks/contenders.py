@@ -1,0 +1,35 @@
+"""Who is timed, and where."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Contender:
+    backend: str | Callable[..., Any] | None
+    """What `torch.compile` is given; None runs the model uncompiled."""
+    environment: str = "latest"
+    device: str = "cpu"
+    rivals: tuple[str, ...] = ()
+    """The contenders that the report compares this one with."""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.backend == "xla"
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if self.backend is None else torch.compile(function, backend=self.backend)
+
+
+CONTENDERS = {
+    "eager": Contender(None),
+    "inductor": Contender("inductor"),
+    "openxla": Contender("openxla", "floor", "xla"),
+    "xla": Contender("xla", rivals=("eager", "inductor", "openxla")),
+    "xla-floor": Contender("xla", "floor", rivals=("openxla",)),
+    "xla-on-torch_xla": Contender("xla", "floor", "xla", rivals=("openxla",)),
+}
+DEFAULT_CONTENDERS = ["eager", "inductor", "openxla", "xla"]

@@ -1,0 +1,49 @@
+"""What a run yields, and the ratios drawn from it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Measurement:
+    first_call_s: float
+    warm_call_s: float
+    """The median."""
+    warm_calls: int
+    peak_rss_mb: float
+    relative_error: float
+    fallback_ops: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    """A word or two, for the table."""
+    detail: str
+
+
+Outcome = Measurement | Failure
+Results = dict[str, dict[str, Outcome]]
+"""Outcomes by workload, then by contender."""
+Metric = Callable[[Measurement], float]
+
+
+def ratios(results: Results, metric: Metric, contender: str, rival: str, workloads: Iterable[str]) -> list[float]:
+    """How many times better than its rival a contender is, on each workload that both got right."""
+    pairs = ((results[workload][contender], results[workload][rival]) for workload in workloads)
+    return [
+        metric(theirs) / metric(ours)
+        for ours, theirs in pairs
+        if isinstance(ours, Measurement) and isinstance(theirs, Measurement)
+    ]
+
+
+def failures(results: Results) -> list[tuple[str, str, Failure]]:
+    """Each failure, with its workload and contender."""
+    return [
+        (workload, contender, outcome)
+        for workload, row in results.items()
+        for contender, outcome in row.items()
+        if isinstance(outcome, Failure)
+    ]
