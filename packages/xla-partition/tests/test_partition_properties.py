@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
-
 from xla_partition import partition
 
 aten = torch.ops.aten

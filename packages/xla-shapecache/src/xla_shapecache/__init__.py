@@ -1,1 +1,9 @@
 """A bounded, thread-safe cache of executables keyed on shapes."""
+
+from ._buckets import Buckets
+from ._disk import DiskCache, DiskEntry
+from ._fingerprint import fingerprint
+from ._key import ShapeKey
+from ._memory import CacheStats, ShapeCache
+
+__all__ = ["Buckets", "CacheStats", "DiskCache", "DiskEntry", "ShapeCache", "ShapeKey", "fingerprint"]
