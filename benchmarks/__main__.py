@@ -59,9 +59,9 @@ def main(arguments: list[str] | None = None) -> int:
     """Returns the exit status: 1 if one of our own contenders failed."""
     options = parse_arguments(arguments)
     results = run(options)
-    print_report(results, markdown=options.markdown)
     if options.json:
         options.json.write_text(json.dumps(results, default=asdict, indent=2) + "\n")
+    print_report(results, markdown=options.markdown)
     return int(any(CONTENDERS[contender].is_ours for _, contender, _ in failures(results)))
 
 

@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 from benchmarks.contenders import CONTENDERS
@@ -55,7 +56,11 @@ def measure_in(python: str, workload: str, contender: str, seconds: float) -> Ou
 
 
 def work(workload: str, contender: str, seconds: str, outcome_file: str) -> None:
-    outcome = measure(WORKLOADS[workload], CONTENDERS[contender], float(seconds))
+    try:
+        outcome = measure(WORKLOADS[workload], CONTENDERS[contender], float(seconds))
+    except Exception as error:
+        # A compiler's message can run to pages; `--here` shows it all, with the traceback.
+        outcome = Failure("crashed", textwrap.shorten(f"{type(error).__name__}: {error}", width=400))
     Path(outcome_file).write_bytes(pickle.dumps(outcome))
 
 

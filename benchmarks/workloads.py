@@ -137,7 +137,7 @@ def text_model(architecture: str, **config: Any) -> nn.Module:
     return Apply(lambda model, ids: model(ids)[0], model)
 
 
-minilm_model = partial(text_model, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+minilm_model = partial(text_model, "BertModel", hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
 
 
 @torch.library.custom_op("benchmarks::opaque", mutates_args=())
@@ -201,7 +201,7 @@ def mobilenet_v2() -> Workload:
 @listed_in(INFERENCE)
 def minilm() -> Workload:
     """MiniLM-L6, 32 tokens"""
-    return Inference(minilm_model("BertModel"), tokens(1, 32))
+    return Inference(minilm_model(), tokens(1, 32))
 
 
 @listed_in(INFERENCE)
@@ -253,7 +253,9 @@ def custom_op() -> Workload:
 def train_minilm() -> Workload:
     """AdamW step, MiniLM-L6, 8 x 64 tokens"""
     # No dropout: each contender draws its own random numbers, so the answers could not be compared.
-    model = minilm_model("BertForSequenceClassification", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    encoder = minilm_model(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    # Mean pooling, as MiniLM is used. With BertForSequenceClassification's head, openxla's backward pass raises.
+    model = Apply(lambda encoder, head, ids: head(encoder(ids).mean(dim=1)), encoder, nn.Linear(384, 2))
     return Training(model, labelled(tokens(8, 64), classes=2))
 
 
