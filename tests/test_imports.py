@@ -1,0 +1,60 @@
+"""Each package imports only what its job needs, so that it stays useful alone."""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+PACKAGES = Path(__file__).parent.parent / "packages"
+FRAMEWORKS = {"torch", "torch_xla", "jax", "jaxlib"}
+SIBLINGS = {"xla_partition", "xla_transfer", "xla_fallback", "xla_shapecache", "xla_backend"}
+RESTRICTED = FRAMEWORKS | SIBLINGS | {"numpy"}
+MAY_IMPORT = {
+    "xla_partition": {"torch"},
+    "xla_transfer": {"torch", "numpy"},
+    "xla_fallback": {"torch", "xla_transfer"},
+    "xla_shapecache": set(),
+    "xla_backend": RESTRICTED,
+}
+
+
+def imported_names(source: str) -> Iterator[list[str]]:
+    """The dotted parts of every absolute import, those inside functions included."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+
+
+def imports_of(package: str) -> list[tuple[Path, list[str]]]:
+    files = sorted(PACKAGES.glob(f"*/src/{package}/**/*.py"))
+    assert files, f"found no source for {package}"
+    return [(file, name) for file in files for name in imported_names(file.read_text(encoding="utf-8"))]
+
+
+def is_private(name: str) -> bool:
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_the_scan_finds_every_form_of_import() -> None:
+    source = "import torch._C as c\nfrom . import own\ndef late():\n    from jax import _src, lax"
+    assert list(imported_names(source)) == [["torch", "_C"], ["jax", "_src"], ["jax", "lax"]]
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_package_imports_only_what_it_may(package: str) -> None:
+    forbidden = RESTRICTED - MAY_IMPORT[package] - {package}
+    offences = [f"{file.name}: {'.'.join(name)}" for file, name in imports_of(package) if name[0] in forbidden]
+    assert not offences, "\n".join(offences)
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_private_framework_imports_stay_in_private_modules(package: str) -> None:
+    offences = [
+        f"{file.name}: {'.'.join(name)}"
+        for file, name in imports_of(package)
+        if name[0] in FRAMEWORKS and any(map(is_private, name)) and not is_private(file.stem)
+    ]
+    assert not offences, "\n".join(offences)
