@@ -1,1 +1,23 @@
 """The "xla" backend for torch.compile."""
+
+from xla_backend.backend import make_backend
+from xla_backend.counters import Stats, reset_stats, stats
+from xla_backend.errors import FallbackError, FallbackWarning
+from xla_backend.lowering.registry import register_lowering
+from xla_backend.runtime import Executable, Program, RunEagerly, Runtime
+from xla_backend.stage import clear_caches
+
+__all__ = [
+    "Executable",
+    "FallbackError",
+    "FallbackWarning",
+    "Program",
+    "RunEagerly",
+    "Runtime",
+    "Stats",
+    "clear_caches",
+    "make_backend",
+    "register_lowering",
+    "reset_stats",
+    "stats",
+]

@@ -1,0 +1,97 @@
+"""Every private torch name that the backend uses."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+__all__ = [
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "core_aten_decompositions",
+    "get_decompositions",
+    "tree_leaves",
+    "tree_map",
+]
+
+to_dlpack: Callable[[torch.Tensor], Any] = torch._C._to_dlpack
+from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
+assert_async: Callable[..., None] = torch._assert_async
+foreach_copy_: Callable[..., Any] = torch._foreach_copy_
+
+_STATIC_MODE = FakeTensorMode()
+
+
+def trace_to_aten(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compile_graph: Callable[[fx.GraphModule], Callable[..., Any]],
+    decompositions: Mapping[OpOverload, Callable[..., Any]],
+) -> Callable[..., Any]:
+    """Run AOTAutograd, which calls `compile_graph` on each functional ATen graph that it makes."""
+
+    def compile_boxed(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+        run = compile_graph(graph)
+
+        def boxed(args: list[Any]) -> Any:
+            return run(*args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    backend = aot_autograd(
+        fw_compiler=compile_boxed,
+        decompositions=dict(decompositions),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    return backend(module, example_inputs)
+
+
+def lazy_module(attributes: torch.nn.Module | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+    """A module that generates its Python code only if it is called."""
+    return _LazyGraphModule(attributes, graph)
+
+
+def fake_tensor(
+    shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if offset:
+            storage = meta.new_empty(offset + meta.untyped_storage().nbytes() // dtype.itemsize)
+            meta = storage.as_strided(shape, strides, offset)
+        return FakeTensor(_STATIC_MODE, meta, device)
+
+
+def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
+    values = (value for node in graph.nodes for value in tree_leaves(node.meta.get("val")))
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), _STATIC_MODE)
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def evaluate(expression: sympy.Basic, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+    """The expression's value by Python's arithmetic. Given proxies, this emits FX nodes."""
+    return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
+
+
+def is_unbacked(symbol: sympy.Symbol) -> bool:
+    """Whether the symbol stands for a number that only the data decides."""
+    return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))

@@ -1,0 +1,89 @@
+"""The function that `torch.compile` calls: from Dynamo's graph to AOTAutograd's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+from xla_partition import matches_op
+
+from xla_backend._torch import trace_to_aten, tree_leaves
+from xla_backend.host import compile_graph
+from xla_backend.options import Options
+from xla_backend.pipeline import Decompositions, GraphPass, Pipeline
+from xla_backend.runtime import Runtime
+
+# XLA fuses and plans the whole partition in every mode, so they all mean the same here.
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+class Backend(Protocol):
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        options: Mapping[str, Any] | None = None,
+        mode: str = "default",
+        name: str | None = None,
+    ) -> Callable[..., Any]: ...
+
+
+def make_backend(
+    runtime: Runtime, *, decompositions: Decompositions | None = None, passes: Sequence[GraphPass] = ()
+) -> Backend:
+    """A `torch.compile` backend that runs on `runtime`.
+
+    `decompositions` apply while tracing. Each of `passes` then edits the ATen graph in place, before it is partitioned.
+    """
+    return _backend(lambda device: Pipeline(runtime, device, decompositions or {}, passes))
+
+
+def builtin_pipeline(device: torch.device) -> Pipeline:
+    # Imported here, since neither runtime may load the other's libraries.
+    if device.type in ("cpu", "cuda"):
+        from xla_backend.pjrt import pipeline
+
+        return pipeline(device)
+    raise ValueError(
+        f"The xla backend takes cpu, cuda and xla tensors, not {device.type} ones. "
+        "Move the tensors, or give that device a runtime with xla_backend.make_backend."
+    )
+
+
+def _backend(pipeline_for: Callable[[torch.device], Pipeline]) -> Backend:
+    def xla(
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        options: Mapping[str, Any] | None = None,
+        mode: str = "default",
+        name: str | None = None,
+    ) -> Callable[..., Any]:
+        if mode not in MODES:
+            raise ValueError(f"Unknown mode {mode!r} for the xla backend. Valid modes: {', '.join(MODES)}.")
+        parsed = Options.parse(options)
+        values = [example_inputs, [node.meta.get("example_value") for node in module.graph.nodes]]
+        pipeline = pipeline_for(accelerator_of(values))
+        # A forced operator must reach the partitioner whole.
+        table = {op: rule for op, rule in pipeline.decompositions.items() if not matches_op(op, parsed.fallback_ops)}
+        return trace_to_aten(module, example_inputs, lambda graph: compile_graph(graph, pipeline, parsed), table)
+
+    return xla
+
+
+def accelerator_of(values: Any) -> torch.device:
+    """The one device besides the CPU that these tensors are on, or else the CPU."""
+    devices = {leaf.device for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)}
+    accelerators = {device for device in devices if device.type != "cpu"}
+    if len(accelerators) > 1:
+        accelerators = {device for device in accelerators if device.type != "meta"}
+    if len(accelerators) > 1:
+        raise ValueError(
+            f"The xla backend runs a graph on one device, but this one uses {' and '.join(sorted(map(str, accelerators)))}. "
+            "Move its tensors to one device, or compile each device's part by itself."
+        )
+    return accelerators.pop() if accelerators else torch.device("cpu")
+
+
+xla = _backend(builtin_pipeline)

@@ -1,0 +1,43 @@
+"""Counts of every compile, execution, copy and fallback in this process."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass
+class Stats:
+    """What the backend has done since the process started, or since `reset_stats()`."""
+
+    compiles: int = 0
+    executions: int = 0
+    cache_hits: int = 0
+    disk_hits: int = 0
+    eager_runs: int = 0
+    bytes_copied: int = 0
+    fallback_ops: Counter[str] = field(default_factory=Counter)
+    fallback_devices: dict[str, str] = field(default_factory=dict)
+
+
+live = Stats()
+
+
+def stats() -> Stats:
+    """A snapshot of the counters."""
+    return Stats(**{name: copy.copy(value) for name, value in vars(live).items()})
+
+
+def reset_stats() -> None:
+    """Set every counter to zero."""
+    vars(live).update(vars(Stats()))
+
+
+def count_fallback(op: str, device: torch.device) -> None:
+    live.fallback_ops[op] += 1
+    live.fallback_devices[op] = device.type
+
+
+def count_copy(_position: int, _reason: str, size: int) -> None:
+    live.bytes_copied += size

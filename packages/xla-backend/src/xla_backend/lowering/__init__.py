@@ -1,0 +1,1 @@
+"""ATen to `jax.lax`, and so to StableHLO."""

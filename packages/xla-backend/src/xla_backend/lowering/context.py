@@ -1,0 +1,101 @@
+"""What a lowering rule knows of the node that it lowers and of the program around it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from torch import fx
+
+from xla_backend.lowering.dtypes import JAX_DTYPES
+from xla_backend.lowering.layout import Layouts
+from xla_backend.nodes import tensors_in
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a program is lowered for."""
+
+    platform: str = "cpu"
+    matmul_precision: lax.Precision = lax.Precision.HIGHEST
+    conv_precision: lax.Precision = lax.Precision.HIGHEST
+
+
+class RandomStream:
+    """SplitMix64 over a counter: a few multiplications an element, which fuse into whatever uses them."""
+
+    def __init__(self, seed: Array) -> None:
+        self.seed = seed
+        self._drawn = 0
+
+    def bits(self, shape: Sequence[int]) -> Array:
+        """Fresh uniform uint64 values."""
+        count = math.prod(shape)
+        counter = lax.iota(np.uint64, count).reshape(shape) + np.uint64(self._drawn)
+        self._drawn += count
+        state = self.seed + counter * np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        return state ^ (state >> np.uint64(31))
+
+
+@dataclass
+class Scope:
+    """The state of lowering one graph."""
+
+    target: Target
+    random: RandomStream | None = None
+    layouts: Layouts = field(default_factory=Layouts)
+    checks: list[Array] = field(default_factory=list)
+
+    def passed(self) -> Array:
+        """Whether every check so far holds."""
+        return functools.reduce(jnp.logical_and, self.checks, jnp.asarray(True))
+
+
+class Context:
+    """The first argument of every rule. The rule's results are cast and broadcast to the node's fake values."""
+
+    def __init__(self, node: fx.Node, scope: Scope) -> None:
+        self.node = node
+        self.scope = scope
+        self.target = scope.target
+        self.layouts = scope.layouts
+
+    @functools.cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(tensor.shape) for tensor in tensors_in(self.node)]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the first result."""
+        return self.shapes[0]
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the first result."""
+        return JAX_DTYPES[tensors_in(self.node)[0].dtype]
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.target.platform == "cpu"
+
+    def wants(self, index: int) -> bool:
+        """Whether the graph reads this result of an operator that has several."""
+        return any(user.args[1] == index for user in self.node.users)
+
+    def check(self, condition: Array) -> None:
+        """Fail the call, as eager would, unless every element of `condition` is true."""
+        self.scope.checks.append(jnp.all(condition))
+
+    def random_bits(self, shape: Sequence[int]) -> Array:
+        assert self.scope.random, "only operators tagged nondeterministic_seeded may draw random numbers"
+        return self.scope.random.bits(shape)
+
+    def map(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Apply an elementwise function without disturbing the operands' order in memory."""
+        return self.layouts.map(function, *operands)

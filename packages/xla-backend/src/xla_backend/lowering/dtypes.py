@@ -1,0 +1,66 @@
+"""torch's dtypes in JAX, and torch's casts."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128 "
+    "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
+)
+JAX_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    getattr(torch, name): np.dtype(getattr(jnp, name)) for name in _NAMES.split()
+}
+TORCH_DTYPES = {theirs: ours for ours, theirs in JAX_DTYPES.items()}
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return TORCH_DTYPES[dtype].is_floating_point
+
+
+def is_complex(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: np.dtype[Any]) -> bool:
+    return is_float(dtype) or is_complex(dtype)
+
+
+def opmath(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that eager computes in: float32 for the narrower floats."""
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def cast(value: Any, dtype: np.dtype[Any]) -> Array:
+    """An array or a Python number as `dtype`, by torch's rules."""
+    if not isinstance(value, Array):
+        with np.errstate(all="ignore"):
+            number = np.asarray(value)
+            return (number if is_complex(dtype) or dtype == np.bool_ else number.real).astype(dtype)  # type: ignore[return-value]
+    if value.dtype == dtype and not value.weak_type:
+        return value
+    if dtype == np.bool_:
+        return value != 0
+    if is_complex(value.dtype) and not is_complex(dtype):
+        value = lax.real(value)
+    if is_float(value.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:
+        # XLA saturates, where torch wraps through a wider integer.
+        value = lax.convert_element_type(value, np.int32)
+    elif opmath(dtype) != dtype and value.dtype != dtype:
+        value = lax.convert_element_type(value, np.float32)
+    return lax.convert_element_type(value, dtype)
+
+
+def widen(array: Array) -> Array:
+    return cast(array, opmath(array.dtype))
+
+
+def lowest(dtype: np.dtype[Any]) -> Array:
+    return cast(-np.inf if is_float(dtype) else False if dtype == np.bool_ else np.iinfo(dtype).min, dtype)
+
+
+def highest(dtype: np.dtype[Any]) -> Array:
+    return cast(np.inf if is_float(dtype) else True if dtype == np.bool_ else np.iinfo(dtype).max, dtype)

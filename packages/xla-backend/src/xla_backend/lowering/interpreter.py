@@ -1,0 +1,90 @@
+"""Walk an ATen graph, applying each node's rule to JAX tracers."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+from torch import fx
+
+from xla_backend._torch import OpOverload, schema
+from xla_backend.lowering.context import Context, Scope
+from xla_backend.lowering.dtypes import JAX_DTYPES, cast
+from xla_backend.lowering.registry import rule_for, user_rules
+from xla_backend.nodes import all_nodes, arguments, describe, tensors_at
+
+
+def refusal(node: fx.Node) -> str | None:
+    """Why the node cannot be lowered, or None."""
+    rule = rule_for(node.target)
+    if rule is None:
+        return "it has no lowering"
+    if foreign := {tensor.dtype for tensor in tensors_at(node)} - JAX_DTYPES.keys():
+        return f"XLA has no {foreign.pop()}"
+    return rule.refuse(node) if rule.refuse else None
+
+
+def interpret(module: fx.GraphModule, inputs: Sequence[Any], scope: Scope) -> Any:
+    values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = getattr(module, node.target)
+        elif node.target is operator.getitem:
+            values[node] = values[node.args[0]][node.args[1]]
+        elif node.op == "call_function":
+            try:
+                values[node] = _lower(Context(node, scope), values)
+            except Exception as error:
+                error.add_note(f"while lowering {describe(node)}")
+                raise
+    return fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
+
+
+def _lower(ctx: Context, values: dict[fx.Node, Any]) -> Any:
+    node, rule = ctx.node, rule_for(ctx.node.target)
+    assert rule
+    expected = node.meta.get("val")
+    if isinstance(expected, torch.Tensor) and not expected.numel():
+        return jnp.zeros(ctx.shape, ctx.dtype)
+    args, kwargs = node.args, node.kwargs
+    if isinstance(node.target, OpOverload):
+        given = arguments(node)
+        args = tuple(given.pop(formal.name) for formal in schema(node.target).arguments if not formal.kwarg_only)
+        kwargs = {name: value for name, value in given.items() if rule.keywords(name)}
+    args, kwargs = fx.node.map_arg((args, kwargs), values.__getitem__)
+    result = rule.lower(ctx, *args, **kwargs)
+    if isinstance(expected, list | tuple):
+        return [_conform(ctx, *pair) for pair in zip(result, expected, strict=True)]
+    return _conform(ctx, result, expected)
+
+
+def _conform(ctx: Context, result: Any, expected: Any) -> Any:
+    """Give a rule's result the dtype and shape that eager's has."""
+    if result is None or not isinstance(expected, torch.Tensor):
+        return result
+    dtype, shape = JAX_DTYPES[expected.dtype], tuple(expected.shape)
+    if not expected.numel():
+        return jnp.zeros(shape, dtype)
+    if not isinstance(result, Array):
+        result = jnp.asarray(cast(result, dtype))
+    elif result.dtype != dtype or result.weak_type:
+        result = ctx.map(lambda array: cast(array, dtype), result)
+    if result.shape == shape:
+        return result
+    if [size for size in result.shape if size != 1] == [size for size in shape if size != 1]:
+        return ctx.layouts.reshape(result, shape)
+    return jnp.broadcast_to(result, shape)
+
+
+def uses_user_rules(module: fx.GraphModule) -> bool:
+    return any(node.target in user_rules for node in all_nodes(module))
+
+
+def draws_random_numbers(module: fx.GraphModule) -> bool:
+    # Attention is tagged as random, but must leave torch's generator alone unless it drops something.
+    return any(
+        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and arguments(node).get("dropout_p") != 0
+        for node in all_nodes(module)
+    )

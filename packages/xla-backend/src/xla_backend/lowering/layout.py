@@ -1,0 +1,98 @@
+"""Remembers which arrays are only transposes of others.
+
+XLA does not carry a transpose across elementwise operators, so a network of convolutions would go to channels-last
+and back at every layer. Rules see logical arrays; those that care ask here for the order in memory.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from jax import Array, lax
+
+Order: TypeAlias = tuple[int, ...]
+
+
+def inverse(order: Sequence[int]) -> Order:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+class Layouts:
+    def __init__(self) -> None:
+        self._origins: dict[int, tuple[Array, Array, Order]] = {}
+
+    def _origin(self, array: Array) -> tuple[Array, Order]:
+        _, base, dims = self._origins.get(id(array)) or (array, array, tuple(range(array.ndim)))
+        return base, dims
+
+    def order(self, array: Array) -> Order:
+        """The array's dimensions as they lie in memory, outermost first."""
+        return inverse(self._origin(array)[1])
+
+    def permute(self, array: Array, dims: Sequence[int]) -> Array:
+        base, earlier = self._origin(array)
+        combined = tuple(earlier[dim] for dim in dims)
+        if combined == tuple(range(base.ndim)):
+            return base
+        result = lax.transpose(base, combined)
+        # Holding the result keeps its id from being used again.
+        self._origins[id(result)] = (result, base, combined)
+        return result
+
+    def restore(self, array: Array, order: Sequence[int]) -> Array:
+        """Undo `permute(array, order)`."""
+        return self.permute(array, inverse(order))
+
+    def reshape(self, array: Array, shape: Sequence[int]) -> Array:
+        """Reshape, moving nothing in memory if the dimensions that merge are neighbours there."""
+        order = self.order(array)
+        position = {dim: index for index, dim in enumerate(dim for dim in order if array.shape[dim] != 1)}
+        if list(position) == sorted(position) or not array.size:
+            return lax.reshape(array, shape)
+        groups = _reshape_groups(array.shape, shape)
+        if any(position[b] != position[a] + 1 for old, _ in groups for a, b in itertools.pairwise(old)):
+            return lax.reshape(array, shape)
+        new_order = [dim for dim, size in enumerate(shape) if size == 1]
+        new_order += [dim for _, new in sorted(groups, key=lambda group: position[group[0][0]]) for dim in new]
+        return self.restore(lax.reshape(self.permute(array, order), [shape[dim] for dim in new_order]), new_order)
+
+    def along(self, function: Callable[..., Array], array: Array, dim: int) -> Array:
+        """Apply `function(array, axis)`, which keeps the rank, in the array's memory order."""
+        order = self.order(array)
+        return self.restore(function(self.permute(array, order), order.index(dim % array.ndim)), order)
+
+    def map(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Apply an elementwise function to broadcastable operands, in the memory order of the largest."""
+        arrays = [operand for operand in operands if isinstance(operand, Array) and operand.ndim]
+        rank = max((array.ndim for array in arrays), default=0)
+        identity = tuple(range(rank))
+        orders = [(array.size, self.order(array)) for array in arrays if array.ndim == rank]
+        order = max(orders, key=lambda entry: (entry[0], entry[1] != identity), default=(0, identity))[1]
+
+        def align(operand: Any) -> Any:
+            if not isinstance(operand, Array) or not operand.ndim:
+                return operand
+            if operand.ndim < rank:
+                operand = lax.expand_dims(operand, range(rank - operand.ndim))
+            return self.permute(operand, order) if order != identity else operand
+
+        result = function(*map(align, operands))
+        return self.restore(result, order) if order != identity and np.ndim(result) == rank else result
+
+
+def _reshape_groups(old_shape: Sequence[int], new_shape: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+    """The runs of old and of new dimensions that hold the same elements, leaving out those of size 1."""
+    old, new = (iter([dim for dim, size in enumerate(shape) if size != 1]) for shape in (old_shape, new_shape))
+    groups = []
+    for first in old:
+        old_run, new_run, old_size, new_size = [first], list[int](), old_shape[first], 1
+        while old_size != new_size:
+            if new_size < old_size:
+                new_run.append(next(new))
+                new_size *= new_shape[new_run[-1]]
+            else:
+                old_run.append(next(old))
+                old_size *= old_shape[old_run[-1]]
+        groups.append((old_run, new_run))
+    return groups

@@ -1,0 +1,83 @@
+"""The table of lowering rules. Importing it does not import jax."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from torch import fx
+
+from xla_backend._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, schema
+
+Operator: TypeAlias = OpOverload | OpOverloadPacket | HigherOrderOperator
+Refusal: TypeAlias = Callable[[fx.Node], str | None]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    lower: Callable[..., Any]
+    refuse: Refusal | None
+
+    @functools.cached_property
+    def keywords(self) -> Callable[[str], bool]:
+        """Tells which of an operator's keyword-only arguments the rule wants."""
+        parameters = inspect.signature(self.lower).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        return lambda name: takes_all or name in parameters
+
+
+_builtin_rules: dict[Any, Rule] = {}
+user_rules: dict[Any, Rule] = {}
+
+
+@functools.cache
+def builtin_rules() -> dict[Any, Rule]:
+    importlib.import_module("xla_backend.lowering.rules")
+    return _builtin_rules
+
+
+def rule_for(target: Any) -> Rule | None:
+    return user_rules.get(target) or builtin_rules().get(target)
+
+
+def lowers(*ops: Operator, refuse: Refusal | None = None) -> Callable[[_Function], _Function]:
+    """Declare a built-in rule."""
+    return _registrar(_builtin_rules, ops, refuse, _builtin_rules.get)
+
+
+def register_lowering(
+    *ops: Operator, refuse: Refusal | None = None, override: bool = False
+) -> Callable[[_Function], _Function]:
+    """Decorate `rule(ctx, *args, **kwargs)`, which computes these operators on JAX arrays.
+
+    The rule gets every positional argument of the schema, and the keyword-only ones that it names.
+    `refuse(node)` may return a reason to send one call to eager instead.
+    """
+    return _registrar(user_rules, ops, refuse, lambda op: None if override else rule_for(op))
+
+
+def _registrar(
+    table: dict[Any, Rule], ops: tuple[Operator, ...], refuse: Refusal | None, existing: Callable[[Any], Rule | None]
+) -> Callable[[_Function], _Function]:
+    overloads = [overload for op in ops for overload in _overloads(op)]
+    for overload in overloads:
+        if existing(overload):
+            raise ValueError(f"{overload} already has a lowering. Pass override=True to replace it.")
+
+    def register(function: _Function) -> _Function:
+        table.update(dict.fromkeys(overloads, Rule(function, refuse)))
+        return function
+
+    return register
+
+
+def _overloads(op: Operator) -> list[Any]:
+    """A packet stands for all of its functional overloads."""
+    if isinstance(op, OpOverloadPacket):
+        return [overload for name in op.overloads() if not schema(overload := getattr(op, name)).is_mutable]
+    if isinstance(op, OpOverload | HigherOrderOperator):
+        return [op]
+    raise TypeError(f"register_lowering takes operators such as torch.ops.mylib.my_op, not {op!r}.")

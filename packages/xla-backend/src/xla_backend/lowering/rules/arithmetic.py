@@ -1,0 +1,167 @@
+"""Elementwise arithmetic, comparison and logic."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from xla_backend.lowering.context import Context
+from xla_backend.lowering.dtypes import JAX_DTYPES, cast, is_complex, is_inexact, widen
+from xla_backend.lowering.registry import lowers
+from xla_backend.lowering.support import Operand, aten, compute, elementwise, opaque, prims, refuse_complex
+from xla_backend.nodes import value_of
+
+
+def _scaled(value: Array, alpha: Operand) -> Array:
+    return value if not isinstance(alpha, Array) and alpha == 1 else jnp.multiply(value, cast(alpha, value.dtype))
+
+
+elementwise(aten.add.Tensor, aten.add.Scalar)(
+    lambda x, y, scale=1, alpha=1: jnp.add(x, _scaled(_scaled(y, scale), alpha))
+)
+elementwise(aten.sub.Tensor, aten.sub.Scalar)(lambda x, y, scale=1, alpha=1: x - _scaled(_scaled(y, scale), alpha))
+elementwise(aten.mul.Tensor, aten.mul.Scalar)(jnp.multiply)
+elementwise(aten.neg.default, aten._neg_view.default)(lax.neg)
+elementwise(aten.reciprocal.default)(lambda x: 1 / x)
+elementwise(aten.maximum.default)(jnp.maximum)
+elementwise(aten.minimum.default)(jnp.minimum)
+elementwise(aten.fmax.default)(jnp.fmax)
+elementwise(aten.fmin.default)(jnp.fmin)
+elementwise(aten.copysign)(jnp.copysign)
+elementwise(aten.gcd.default)(jnp.gcd)
+elementwise(aten.lcm.default)(jnp.lcm)
+elementwise(aten.bitwise_and)(jnp.bitwise_and)
+elementwise(aten.bitwise_or)(jnp.bitwise_or)
+elementwise(aten.bitwise_xor)(jnp.bitwise_xor)
+elementwise(aten.bitwise_not)(jnp.bitwise_not)
+elementwise(aten.bitwise_left_shift, aten.__lshift__.Scalar, aten.__lshift__.Tensor)(jnp.left_shift)
+elementwise(aten.bitwise_right_shift, aten.__rshift__.Scalar, aten.__rshift__.Tensor)(jnp.right_shift)
+elementwise(aten._conj.default, aten._conj_physical.default, aten.conj_physical.default)(jnp.conj)
+elementwise(aten.floor.default)(jnp.floor)
+elementwise(aten.ceil.default)(jnp.ceil)
+elementwise(aten.trunc.default)(jnp.trunc)
+elementwise(aten.sign.default)(lambda x: x if x.dtype == np.bool_ else cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
+elementwise(aten.clamp)(jnp.clip)
+
+
+@elementwise(aten.round.default, aten.round.decimals)
+def _round(x: Array, decimals: int = 0) -> Array:
+    if not decimals:
+        return jnp.round(x)
+    scale = opaque(cast(10.0 ** abs(decimals), x.dtype))
+    return jnp.round(x * scale) / scale if decimals > 0 else jnp.round(x / scale) * scale
+
+
+@lowers(aten.abs.default)
+def _abs(ctx: Context, x: Array) -> Any:
+    return ctx.map(jnp.abs, x)
+
+
+@lowers(aten.where.self)
+def _where(ctx: Context, condition: Array, x: Array, y: Array) -> Any:
+    return ctx.map(lambda c, x, y: jnp.where(c, cast(x, ctx.dtype), cast(y, ctx.dtype)), condition, x, y)
+
+
+@lowers(aten.masked_fill)
+def _masked_fill(ctx: Context, x: Array, mask: Array, value: Operand) -> Any:
+    return _where(ctx, mask, value, x)
+
+
+def _check_divisor(ctx: Context, divisor: Operand) -> None:
+    if not is_inexact(ctx.dtype) and (isinstance(divisor, Array) or divisor == 0):
+        ctx.check(cast(divisor, ctx.dtype) != 0)
+
+
+def _divide(x: Array, y: Array) -> Array:
+    is_power_of_two = not isinstance(y, Array) and not is_complex(y.dtype) and abs(math.frexp(y)[0]) == 0.5
+    return jnp.divide(x, y if is_power_of_two else opaque(y))
+
+
+def _floor_divide(x: Array, y: Array) -> Array:
+    if not is_inexact(x.dtype):
+        return jnp.floor_divide(x, y)
+    return jnp.where(y == 0, _divide(x, y), jnp.floor_divide(x, opaque(y)))
+
+
+def _trunc_divide(x: Array, y: Array) -> Array:
+    return jnp.trunc(_divide(x, y)) if is_inexact(x.dtype) else lax.div(x, y)
+
+
+@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+def _div(ctx: Context, x: Operand, y: Operand, rounding_mode: str | None = None) -> Any:
+    _check_divisor(ctx, y)
+    return compute(ctx, {None: _divide, "floor": _floor_divide, "trunc": _trunc_divide}[rounding_mode], x, y)
+
+
+@lowers(aten.floor_divide)
+def _floor_div(ctx: Context, x: Operand, y: Operand) -> Any:
+    return _div(ctx, x, y, "floor")
+
+
+@lowers(aten.remainder)
+def _remainder(ctx: Context, x: Operand, y: Operand) -> Any:
+    _check_divisor(ctx, y)
+    return compute(ctx, jnp.remainder, cast(x, ctx.dtype), cast(y, ctx.dtype))
+
+
+@lowers(aten.fmod)
+def _fmod(ctx: Context, x: Operand, y: Operand) -> Any:
+    _check_divisor(ctx, y)
+    return compute(ctx, lax.rem, x, cast(y, ctx.dtype))
+
+
+_ROOTS: dict[float, Callable[[Array], Array]] = {0.5: lax.sqrt, -0.5: lax.rsqrt}
+
+
+@lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def _pow(ctx: Context, base: Operand, exponent: Operand) -> Any:
+    if ctx.dtype != np.bool_ and not isinstance(exponent, Array | complex):
+        if exponent in range(-2, 5):
+            return compute(ctx, lambda x: lax.integer_pow(x, int(exponent)), base)
+        if exponent in _ROOTS:
+            return compute(ctx, _ROOTS[exponent], base)
+    return compute(ctx, jnp.power if is_inexact(ctx.dtype) else _integer_power, base, exponent)
+
+
+def _integer_power(base: Array, exponent: Array) -> Array:
+    """By squaring, wrapping as eager does. A negative power is 0, but for the bases 1 and -1."""
+    result, square = jnp.ones((), base.dtype), base
+    for bit in range(8 * base.dtype.itemsize):
+        result = jnp.where((exponent >> bit) & 1 == 1, result * square, result)
+        square = jnp.multiply(square, square)
+    return jnp.where((exponent < 0) & (jnp.abs(base) != 1), jnp.zeros_like(result), result)
+
+
+def _compare(relation: Callable[[Array, Array], Array], ctx: Context, x: Array, y: Operand) -> Any:
+    dtype = JAX_DTYPES[torch.result_type(*value_of(ctx.node.args[:2]))]
+    return ctx.map(lambda x, y: relation(widen(cast(x, dtype)), widen(cast(y, dtype))), x, y)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _packet = getattr(aten, _name)
+    lowers(_packet.Tensor, _packet.Scalar)(functools.partial(_compare, getattr(operator, _name)))
+
+
+def _unpromoted(function: Callable[..., Array], ctx: Context, *operands: Array) -> Any:
+    return ctx.map(function, *operands)
+
+
+for _name in ("isnan", "isinf", "signbit", "logical_and", "logical_or", "logical_xor", "logical_not"):
+    lowers(getattr(aten, _name).default)(functools.partial(_unpromoted, getattr(jnp, _name)))
+
+lowers(aten.nextafter.default, refuse=refuse_complex)(
+    lambda ctx, x, y: ctx.map(lambda x, y: jnp.nextafter(cast(x, ctx.dtype), cast(y, ctx.dtype)), x, y)
+)
+lowers(aten.complex.default)(functools.partial(_unpromoted, lax.complex))
+lowers(aten._to_copy.default, prims.convert_element_type.default)(lambda ctx, x, *_: x)
+
+
+@lowers(aten._assert_async.default, aten._assert_async.msg)
+def _assert_async(ctx: Context, condition: Array, *_: str) -> None:
+    ctx.check(condition != 0)

@@ -1,0 +1,98 @@
+"""Convolution of any rank, plain or transposed, and its gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from torch import fx
+
+from xla_backend.lowering.context import Context
+from xla_backend.lowering.convolutions import convolve
+from xla_backend.lowering.dtypes import cast, widen
+from xla_backend.lowering.registry import lowers
+from xla_backend.lowering.support import aten, per_dim
+from xla_backend.lowering.windows import Window, channels_last
+from xla_backend.nodes import tensors_at
+
+Sizes = Sequence[int]
+
+
+def _refuse_inexact(node: fx.Node) -> str | None:
+    return None if all(t.is_floating_point() for t in tensors_at(node)) else "its lowering takes floating point only"
+
+
+def _window(weight: Array, stride: Sizes, padding: Sizes, dilation: Sizes, positions: Sizes) -> Window:
+    rank = weight.ndim - 2
+    return Window(
+        weight.shape[2:], per_dim(stride, rank), per_dim(dilation, rank), per_dim(padding, rank), tuple(positions)
+    )
+
+
+def _transposed(function: Callable[[Array], Array], shape: Sizes, cotangent: Array) -> Array:
+    """Apply the transpose of a linear function of an array of this shape."""
+    operand = jax.ShapeDtypeStruct(shape, cotangent.dtype)
+    return jax.linear_transpose(lambda x: cast(function(x), cotangent.dtype), operand)(cotangent)[0]  # type: ignore[no-any-return]
+
+
+def input_gradient(ctx: Context, grad: Array, weight: Array, window: Window, groups: int, shape: Sizes) -> Array:
+    return _transposed(lambda x: convolve(ctx, x, weight, window, groups), shape, grad)
+
+
+def weight_gradient(ctx: Context, grad: Array, x: Array, window: Window, groups: int, shape: Sizes) -> Array:
+    return _transposed(lambda weight: convolve(ctx, x, weight, window, groups), shape, grad)
+
+
+@lowers(aten.convolution.default, refuse=_refuse_inexact)
+def _convolution(
+    ctx: Context,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    _output_padding: Sizes,
+    groups: int,
+) -> Array:
+    order = channels_last(x.ndim)
+    window = _window(weight, stride, padding, dilation, (x.shape if transposed else ctx.shape)[2:])
+    x = ctx.layouts.permute(x, order)
+    if transposed:
+        y = input_gradient(ctx, x, weight, window, groups, [ctx.shape[dim] for dim in order])
+    else:
+        y = convolve(ctx, x, weight, window, groups)
+    return ctx.layouts.restore(y if bias is None else y + cast(bias, y.dtype), order)
+
+
+@lowers(aten.convolution_backward.default, refuse=_refuse_inexact)
+def _convolution_backward(
+    ctx: Context,
+    grad: Array,
+    x: Array,
+    weight: Array,
+    _bias_shape: Any,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    _output_padding: Sizes,
+    groups: int,
+    wanted: Sequence[bool],
+) -> list[Any]:
+    if not grad.size or not x.size:
+        return [0, 0, 0]
+    order = channels_last(x.ndim)
+    window = _window(weight, stride, padding, dilation, (x if transposed else grad).shape[2:])
+    grad, x = ctx.layouts.permute(grad, order), ctx.layouts.permute(x, order)
+    grads: list[Any] = [None, None, jnp.sum(widen(grad), range(grad.ndim - 1)) if wanted[2] else None]
+    if wanted[0] and transposed:
+        grads[0] = ctx.layouts.restore(convolve(ctx, grad, weight, window, groups), order)
+    elif wanted[0]:
+        grads[0] = ctx.layouts.restore(input_gradient(ctx, grad, weight, window, groups, x.shape), order)
+    if wanted[1]:
+        outer, inner = (x, grad) if transposed else (grad, x)
+        grads[1] = weight_gradient(ctx, outer, inner, window, groups, weight.shape)
+    return grads

@@ -1,0 +1,167 @@
+"""Gathers and scatters. XLA clamps or drops an index that is out of range, so each rule checks its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+from torch import fx
+
+from xla_backend.lowering.context import Context
+from xla_backend.lowering.dtypes import cast, highest, is_inexact, lowest, widen
+from xla_backend.lowering.registry import lowers
+from xla_backend.lowering.support import Operand, aten
+from xla_backend.nodes import tensors_in
+
+_INT64 = np.dtype(np.int64)
+
+
+def checked(ctx: Context, index: Array, size: int, *, wraps: bool = False) -> Array:
+    index = cast(index, _INT64)
+    ctx.check((index >= (-size if wraps else 0)) & (index < size))
+    return index
+
+
+def _take(ctx: Context, x: Array, dim: int, index: Array) -> Any:
+    index = checked(ctx, index, x.shape[dim])
+    return jnp.take(x, index, dim, mode="clip") if x.size else 0
+
+
+lowers(aten.embedding.default)(lambda ctx, weight, index, *_: _take(ctx, weight, 0, index))
+lowers(aten.index_select.default)(lambda ctx, x, dim, index: _take(ctx, jnp.atleast_1d(x), dim, index.reshape(-1)))
+
+
+@lowers(aten.gather.default)
+def _gather(ctx: Context, x: Array, dim: int, index: Array) -> Array:
+    x, index = jnp.atleast_1d(x), jnp.atleast_1d(index)
+    dim %= x.ndim
+    x = lax.slice(x, [0] * x.ndim, [x.shape[d] if d == dim else index.shape[d] for d in range(x.ndim)])
+    return jnp.take_along_axis(x, checked(ctx, index, x.shape[dim]), dim, mode="clip")
+
+
+def _is_mask(index: torch.Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def _refuse_masks(node: fx.Node) -> str | None:
+    return (
+        "a mask selects a number of elements that depends on its values"
+        if any(map(_is_mask, tensors_in(node.args[1])))
+        else None
+    )
+
+
+def _subscript(ctx: Context, x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
+    if "unsafe" in str(ctx.node.target):
+        return tuple(slice(None) if index is None else index for index in indices)
+    return tuple(
+        slice(None) if index is None else checked(ctx, index, size, wraps=True)
+        for index, size in zip(indices, x.shape, strict=False)
+    )
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, refuse=_refuse_masks)
+def _index(ctx: Context, x: Array, indices: Sequence[Array | None]) -> Array:
+    return x.at[_subscript(ctx, x, indices)].get(mode="clip")
+
+
+def _refuse_masked_values(node: fx.Node) -> str | None:
+    """One mask that is given one value is only a `where`."""
+    (value,) = tensors_in(node.args[2])
+    is_fill = len(tensors_in(node.args[1])) == 1 and all(isinstance(size, int) and size == 1 for size in value.shape)
+    return None if is_fill else _refuse_masks(node)
+
+
+def _combine(target: Any, values: Array, accumulate: bool) -> Array:
+    if not accumulate:
+        return target.set(values, mode="drop")  # type: ignore[no-any-return]
+    return (target.max if values.dtype == np.bool_ else target.add)(values, mode="drop")  # type: ignore[no-any-return]
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default, refuse=_refuse_masked_values)
+def _index_put(ctx: Context, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
+    values = cast(values, x.dtype)
+    dim, first = next((dim, index) for dim, index in enumerate(indices) if index is not None)
+    if first.dtype in (np.bool_, np.uint8):
+        mask = first.reshape(first.shape + (1,) * (x.ndim - dim - first.ndim))
+        return jnp.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
+    return _combine(x.at[_subscript(ctx, x, indices)], values, accumulate)
+
+
+def _along(ctx: Context, x: Array, dim: int, index: Array) -> Any:
+    """The slices of `x` that a one-dimensional index picks, ready for an update."""
+    x = jnp.atleast_1d(x)
+    return x.at[(slice(None),) * (dim % x.ndim) + (checked(ctx, index.reshape(-1), x.shape[dim]),)]
+
+
+@lowers(aten.index_copy.default)
+def _index_copy(ctx: Context, x: Array, dim: int, index: Array, source: Array) -> Array:
+    return _combine(_along(ctx, x, dim, index), source, accumulate=False)
+
+
+@lowers(aten.index_add.default)
+def _index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alpha: Operand) -> Array:
+    source = widen(source)
+    return _combine(_along(ctx, widen(x), dim, index), source * cast(alpha, source.dtype), accumulate=True)
+
+
+@lowers(aten.embedding_dense_backward.default)
+def _embedding_backward(ctx: Context, grad: Array, index: Array, rows: int, padding: int, by_frequency: bool) -> Array:
+    index, grad = index.reshape(-1), widen(grad).reshape(index.size, ctx.shape[1])
+    if by_frequency:
+        grad /= jnp.zeros(rows, grad.dtype).at[index].add(1)[index][:, None]
+    return jnp.zeros(ctx.shape, grad.dtype).at[jnp.where(index == padding, rows, index)].add(grad, mode="drop")
+
+
+def _scatter_operands(
+    ctx: Context, x: Array, dim: int, index: Array, source: Operand
+) -> tuple[tuple[Array, ...], Array]:
+    """The full coordinates of each scattered element, and its value."""
+    index = checked(ctx, jnp.atleast_1d(index), x.shape[dim])
+    if np.ndim(source):
+        source = lax.slice(source, [0] * index.ndim, index.shape)
+    coordinates = (index if d == dim % x.ndim else lax.broadcasted_iota(_INT64, index.shape, d) for d in range(x.ndim))
+    return tuple(coordinates), jnp.broadcast_to(cast(source, x.dtype), index.shape)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def _scatter(ctx: Context, x: Array, dim: int, index: Array, source: Operand, reduce: str | None = None) -> Array:
+    if reduce:
+        return _scatter_reduce(ctx, x, dim, index, source, {"add": "sum", "multiply": "prod"}[reduce], True)
+    if not index.size:
+        return x
+    x = jnp.atleast_1d(x)
+    coordinates, values = _scatter_operands(ctx, x, dim, index, source)
+    return x.at[coordinates].set(values, mode="drop")
+
+
+lowers(aten.scatter_add.default)(
+    lambda ctx, x, dim, index, source: _scatter_reduce(ctx, x, dim, index, source, "sum", True)
+)
+
+
+@lowers(aten.scatter_reduce.two)
+def _scatter_reduce(
+    ctx: Context, x: Array, dim: int, index: Array, source: Operand, reduce: str, include_self: bool
+) -> Array:
+    if not index.size:
+        return x
+    x = widen(jnp.atleast_1d(x))
+    return reduce_at(x, *_scatter_operands(ctx, x, dim, index, source), reduce, include_self)
+
+
+def reduce_at(x: Array, where: Any, values: Array, reduce: str, include_self: bool) -> Array:
+    if x.dtype == np.bool_:
+        reduce = {"sum": "amax", "mean": "amax", "prod": "amin"}.get(reduce, reduce)
+    if not include_self:
+        neutral = lowest(x.dtype) if reduce == "amax" else highest(x.dtype) if reduce == "amin" else reduce == "prod"
+        x = x.at[where].set(cast(neutral, x.dtype), mode="drop")
+    method = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
+    result: Array = getattr(x.at[where], method)(values, mode="drop")
+    if reduce != "mean":
+        return result
+    counts = jnp.full(x.shape, include_self, _INT64).at[where].add(1, mode="drop")
+    divisor = cast(jnp.maximum(counts, 1), x.dtype)
+    return result / divisor if is_inexact(x.dtype) else result // divisor

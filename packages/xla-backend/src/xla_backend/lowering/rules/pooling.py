@@ -1,0 +1,124 @@
+"""Max and average pooling, and their gradients."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xla_backend.lowering.context import Context
+from xla_backend.lowering.dtypes import cast, is_float, lowest, widen
+from xla_backend.lowering.registry import lowers
+from xla_backend.lowering.support import aten, per_dim
+from xla_backend.lowering.windows import Window, channels_last
+
+Sizes = Sequence[int]
+
+# Up to here a window is unrolled into shifted slices, which XLA vectorises; its own windowed reduction it does not.
+_MAX_UNROLLED = 64
+
+
+def _to_channels_last(ctx: Context, x: Array, rank: int) -> Array:
+    return ctx.layouts.permute(x if x.ndim == rank + 2 else x[None], channels_last(rank + 2))
+
+
+def _from_channels_last(ctx: Context, x: Array) -> Array:
+    return ctx.layouts.restore(x, channels_last(x.ndim))
+
+
+def _window(rank: int, shape: Sizes, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)) -> Window:
+    sizes = (per_dim(values, rank) for values in (size, stride or size, dilation, padding))
+    return Window(*sizes, tuple(shape[-rank:]))  # type: ignore[call-arg]
+
+
+def _reduce(x: Any, fill: Any, combine: Callable[[Any, Any], Any], window: Window) -> Any:
+    """Fold each window of a tuple of arrays."""
+    if window.area <= _MAX_UNROLLED:
+        return functools.reduce(combine, zip(*map(window.taps, x, fill), strict=True))
+    margins = [(0, 0), *window.margins(x[0].shape[1:-1]), (0, 0)]
+    size, stride, dilation = ((1, *values, 1) for values in (window.size, window.stride, window.dilation))
+    fill = tuple(cast(value, array.dtype) for value, array in zip(fill, x, strict=True))
+    return lax.reduce_window(x, fill, combine, size, stride, margins, None, dilation)
+
+
+def _flat_positions(extent: Sizes) -> Array:
+    return lax.iota(np.int32, math.prod(extent)).reshape(1, *extent, 1)
+
+
+def _larger(best: tuple[Array, Array], candidate: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Eager keeps the first of equal values and the last NaN. Padding has position -1, and never wins."""
+    (value, position), (other, other_position) = best, candidate
+    wins = (other > value) | (other != other) | ((position < 0) & (other_position >= 0))
+    return jnp.where(wins, other, value), jnp.where(wins, other_position, position)
+
+
+def _max_pool(rank: int, ctx: Context, x: Array, *args: Any) -> list[Array | None]:
+    window, x = _window(rank, ctx.shape, *args[:4]), _to_channels_last(ctx, x, rank)
+    if not ctx.wants(1):
+        (values,) = _reduce((x,), (lowest(x.dtype),), lambda a, b: (lax.max(a[0], b[0]),), window)
+        return [_from_channels_last(ctx, values), None]
+    positions = jnp.broadcast_to(_flat_positions(x.shape[1:-1]), x.shape)
+    return [_from_channels_last(ctx, y) for y in _reduce((x, positions), (lowest(x.dtype), -1), _larger, window)]
+
+
+def _max_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
+    window, extent = _window(rank, grad.shape, *args[:4]), x.shape[-rank:]
+    grad, chosen = widen(_to_channels_last(ctx, grad, rank)), _to_channels_last(ctx, args[-1], rank)
+    batch, channels = grad.shape[0], grad.shape[-1]
+    coordinates = (
+        lax.broadcasted_iota(np.int32, grad.shape, 0),
+        chosen,
+        lax.broadcasted_iota(np.int32, grad.shape, rank + 1),
+    )
+    summed = jnp.zeros((batch, math.prod(extent), channels), grad.dtype).at[coordinates].add(grad, mode="drop")
+    return _from_channels_last(ctx, summed.reshape(batch, *extent, channels))
+
+
+def _divisors(window: Window, extent: Sizes, counts_padding: bool, override: int | None) -> Any:
+    """How many elements each window averages. What `ceil_mode` adds beyond the padding never counts."""
+    if override:
+        return np.asarray(override)
+    counts = []
+    for length, size, step, pad, n in zip(
+        extent, window.size, window.stride, window.padding, window.positions, strict=True
+    ):
+        starts, edge = np.arange(n) * step - pad, pad * counts_padding
+        counts.append(np.minimum(starts + size, length + edge) - np.maximum(starts, -edge))
+    return functools.reduce(np.multiply.outer, counts)[..., None]
+
+
+def _average(x: Array, window: Window, counts_padding: bool, override: int | None) -> Array:
+    x = widen(x)
+    if window.area <= _MAX_UNROLLED:
+        total = functools.reduce(operator.add, window.taps(x))
+    else:
+        size, stride = (1, *window.size, 1), (1, *window.stride, 1)
+        total = lax.reduce_window(window.pad(x, 0), cast(0, x.dtype), lax.add, size, stride, "VALID")
+    divisors = cast(_divisors(window, x.shape[1:-1], counts_padding, override), x.dtype)
+    return total / divisors if is_float(x.dtype) else lax.div(total, jnp.broadcast_to(divisors, total.shape))
+
+
+def _avg_pool(rank: int, ctx: Context, x: Array, *args: Any) -> Array:
+    window = _window(rank, ctx.shape, *args[:3])
+    return _from_channels_last(ctx, _average(_to_channels_last(ctx, x, rank), window, *args[4:]))
+
+
+def _avg_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
+    window = _window(rank, grad.shape, *args[:3])
+    _, pull_back = jax.vjp(lambda x: _average(x, window, *args[4:]), widen(_to_channels_last(ctx, x, rank)))
+    return _from_channels_last(ctx, pull_back(widen(_to_channels_last(ctx, grad, rank)))[0])
+
+
+for _rank in (2, 3):
+    for _name, _rule in {
+        f"max_pool{_rank}d_with_indices": _max_pool,
+        f"max_pool{_rank}d_with_indices_backward": _max_pool_backward,
+        f"avg_pool{_rank}d": _avg_pool,
+        f"avg_pool{_rank}d_backward": _avg_pool_backward,
+    }.items():
+        lowers(getattr(aten, _name).default)(functools.partial(_rule, _rank))

@@ -1,0 +1,105 @@
+"""Random numbers. Each call's seed is drawn from torch's generator."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+from torch import fx
+
+from xla_backend.lowering.context import Context
+from xla_backend.lowering.dtypes import TORCH_DTYPES, cast, is_float, opmath, widen
+from xla_backend.lowering.registry import lowers
+from xla_backend.lowering.support import Operand, aten
+from xla_backend.nodes import arguments, tensors_in
+
+
+def _refuse(node: fx.Node) -> str | None:
+    if arguments(node).get("generator") is not None:
+        return "it draws from a generator of its own"
+    return "it draws complex numbers" if any(tensor.is_complex() for tensor in tensors_in(node)) else None
+
+
+def unit_uniform(ctx: Context, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Uniform on [0, 1), with only as many bits as `dtype` holds exactly, so that none rounds up to 1."""
+    digits = 1 - round(math.log2(torch.finfo(TORCH_DTYPES[dtype]).eps))
+    bits = ctx.random_bits(shape) >> np.uint64(64 - digits)
+    return cast(cast(bits, np.dtype(np.int32 if digits < 32 else np.int64)), opmath(dtype)) * 2.0**-digits
+
+
+def _fine_uniform(ctx: Context) -> Array:
+    return unit_uniform(ctx, ctx.shape, opmath(ctx.dtype) if is_float(ctx.dtype) else np.dtype(np.float32))
+
+
+@lowers(aten.rand.default, aten.rand_like.default, refuse=_refuse)
+def _rand(ctx: Context, _like: Any) -> Array:
+    return unit_uniform(ctx, ctx.shape, ctx.dtype)
+
+
+@lowers(aten.uniform.default, refuse=_refuse)
+def _uniform(ctx: Context, _like: Array, low: float, high: float) -> Array:
+    values = cast(_fine_uniform(ctx) * (high - low) + low, ctx.dtype)
+    return jnp.where(values >= cast(high, ctx.dtype), cast(low, ctx.dtype), values)
+
+
+@lowers(aten.randn.default, aten.randn_like.default, refuse=_refuse)
+def _randn(ctx: Context, _like: Any = None) -> Array:
+    uniform = _fine_uniform(ctx)
+    # Half a step up makes the range symmetric, and keeps it off -1.
+    return math.sqrt(2) * lax.erf_inv(2 * uniform - (1 - float(np.finfo(uniform.dtype).epsneg)))
+
+
+@lowers(
+    aten.normal.Tensor_float,
+    aten.normal.Tensor_Tensor,
+    aten.normal.float_Tensor,
+    aten.normal.float_float,
+    refuse=_refuse,
+)
+def _normal(ctx: Context, mean: Operand, std: Operand, *_: Any) -> Array:
+    if isinstance(std, Array):
+        ctx.check(std >= 0)
+    return _randn(ctx) * cast(std, opmath(ctx.dtype)) + cast(mean, opmath(ctx.dtype))
+
+
+lowers(aten.normal_functional.default, refuse=_refuse)(lambda ctx, _like, mean, std: _normal(ctx, mean, std))
+
+
+@lowers(aten.exponential.default, refuse=_refuse)
+def _exponential(ctx: Context, _like: Array, rate: float) -> Array:
+    # Never zero, since sampling divides by it.
+    tiny = torch.finfo(TORCH_DTYPES[ctx.dtype]).tiny
+    return jnp.maximum(-lax.log1p(-_fine_uniform(ctx)) / rate, tiny)
+
+
+@lowers(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor, refuse=_refuse)
+def _bernoulli(ctx: Context, *args: Operand) -> Array:
+    chance = args[-1]
+    ctx.check((chance >= 0) & (chance <= 1))
+    return _fine_uniform(ctx) < chance  # type: ignore[no-any-return]
+
+
+@lowers(aten.native_dropout.default)
+def _dropout(ctx: Context, x: Array, chance: float, training: bool | None) -> list[Any]:
+    if training is False:
+        return [x, True]
+
+    def draw(x: Array) -> Array:
+        return unit_uniform(ctx, x.shape, np.dtype(np.float32)) >= chance
+
+    kept, scale = ctx.map(draw, x), 0.0 if chance == 1 else 1 / (1 - chance)
+    return [ctx.map(lambda x, kept: widen(x) * cast(kept, opmath(x.dtype)) * scale, x, kept), kept]
+
+
+@lowers(aten.randint.low, refuse=_refuse)
+def _randint(ctx: Context, low: int, high: int, *_: Any) -> Array:
+    return cast(lax.rem(ctx.random_bits(ctx.shape), np.uint64(high - low)), np.dtype(np.int64)) + low
+
+
+lowers(aten.randint.default, refuse=_refuse)(lambda ctx, high, _size: _randint(ctx, 0, high))
+lowers(aten.randint_like.default, refuse=_refuse)(lambda ctx, _like, high: _randint(ctx, 0, high))
+lowers(aten.randint_like.low_dtype, refuse=_refuse)(lambda ctx, _like, low, high: _randint(ctx, low, high))
+lowers(aten.randperm.default, refuse=_refuse)(lambda ctx, count: jnp.argsort(ctx.random_bits((count,))))

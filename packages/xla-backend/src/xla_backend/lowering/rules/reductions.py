@@ -1,0 +1,123 @@
+"""Reductions, scans and softmax."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xla_backend.lowering.context import Context
+from xla_backend.lowering.dtypes import cast, is_complex, is_float, widen
+from xla_backend.lowering.registry import lowers
+from xla_backend.lowering.support import Dims, aten, axes_of, count_along, opaque, prims
+
+
+def _accumulated(ctx: Context, x: Array) -> Array:
+    """Eager casts to the result's dtype first, then accumulates half precision in float32."""
+    return ctx.map(lambda x: widen(cast(x, ctx.dtype)), x)  # type: ignore[no-any-return]
+
+
+@lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum.default)
+def _sum(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
+    x = _accumulated(ctx, x)
+    return jnp.sum(x, axes_of(x, dims), dtype=x.dtype)
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def _mean(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
+    total = _sum(ctx, x, dims)
+    return total / opaque(cast(count_along(x, axes_of(x, dims)), total.dtype))
+
+
+@lowers(aten.prod.default, aten.prod.dim_int, prims.prod.default)
+def _prod(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
+    x = _accumulated(ctx, x)
+    return jnp.prod(x, axes_of(x, dims), dtype=x.dtype)
+
+
+def extreme(reduce: Callable[..., Array], x: Array, axes: tuple[int, ...]) -> Array:
+    """`jnp.max` or `jnp.min`, with the NaNs that XLA's library reductions can drop."""
+    result = reduce(widen(x), axes)
+    return jnp.where(jnp.any(jnp.isnan(x), axes), np.nan, result) if is_float(x.dtype) else result
+
+
+def _extreme(reduce: Callable[..., Array], ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
+    return extreme(reduce, x, axes_of(x, dims))
+
+
+def _position(locate: Callable[..., Array], ctx: Context, x: Array, dim: int | None, *_: bool) -> Array:
+    return locate(x, dim if x.ndim else None)
+
+
+def _extreme_and_position(name: str, ctx: Context, x: Array, dim: int, _keepdim: bool) -> list[Array | None]:
+    value = _extreme(getattr(jnp, name), ctx, x, dim)
+    return [value, _position(getattr(jnp, f"arg{name}"), ctx, x, dim) if ctx.wants(1) else None]
+
+
+for _name in ("max", "min"):
+    _packet = getattr(aten, _name)
+    lowers(_packet.default, getattr(aten, f"a{_name}").default)(functools.partial(_extreme, getattr(jnp, _name)))
+    lowers(getattr(aten, f"arg{_name}").default)(functools.partial(_position, getattr(jnp, f"arg{_name}")))
+    lowers(_packet.dim)(functools.partial(_extreme_and_position, _name))
+
+
+def _truth(reduce: Callable[..., Array], ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
+    # Unlike other reductions, these take an empty list to mean no dimension.
+    return reduce(cast(x, np.dtype(np.bool_)), () if dims == [] else axes_of(x, dims))
+
+
+lowers(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_truth, jnp.any))
+lowers(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_truth, jnp.all))
+
+
+@lowers(aten.var_mean.correction)
+def _var_mean(ctx: Context, x: Array, dims: Dims, correction: float | None) -> list[Array]:
+    x, axes = widen(x), axes_of(x, dims)
+    mean = jnp.mean(x, axes, keepdims=True)
+    squares = lax.real((x - mean) * lax.conj(x - mean)) if is_complex(x.dtype) else lax.square(x - mean)
+    freedom = max(0.0, count_along(x, axes) - (1 if correction is None else correction))
+    return [jnp.sum(squares, axes) / freedom, mean]
+
+
+@lowers(aten.var.correction)
+def _var(ctx: Context, x: Array, dims: Dims, correction: float | None) -> Array:
+    return _var_mean(ctx, x, dims, correction)[0]
+
+
+lowers(prims.var.default)(lambda ctx, x, dims, correction: _var(ctx, x, dims, correction))
+
+
+def _scan(scan: Callable[..., Array], ctx: Context, x: Array, dim: int) -> Array:
+    x = _accumulated(ctx, x)
+    return scan(x, dim, dtype=x.dtype) if x.ndim else x
+
+
+lowers(aten.cumsum.default)(functools.partial(_scan, jnp.cumsum))
+lowers(aten.cumprod.default)(functools.partial(_scan, jnp.cumprod))
+
+
+def _shifted(x: Array, axes: tuple[int, ...]) -> Array:
+    # A NaN that `max` drops still reaches the whole row, through the sum.
+    return x - jnp.max(x, axes, keepdims=True)
+
+
+@lowers(aten._softmax.default)
+def _softmax(ctx: Context, x: Array, dim: int, *_: Any) -> Array:
+    axes = axes_of(x, dim)
+    weights = lax.exp(_shifted(widen(x), axes))
+    return weights * (1 / jnp.sum(weights, axes, keepdims=True))
+
+
+@lowers(aten._safe_softmax.default)
+def _safe_softmax(ctx: Context, x: Array, dim: int, _dtype: Any) -> Array:
+    x = cast(x, ctx.dtype)
+    return jnp.where(jnp.all(x == -np.inf, axes_of(x, dim), keepdims=True), 0, _softmax(ctx, x, dim))
+
+
+@lowers(aten._log_softmax.default)
+def _log_softmax(ctx: Context, x: Array, dim: int, _half_to_float: bool) -> Array:
+    axes = axes_of(x, dim)
+    shifted = _shifted(widen(x), axes)
+    return shifted - lax.log(jnp.sum(lax.exp(shifted), axes, keepdims=True))

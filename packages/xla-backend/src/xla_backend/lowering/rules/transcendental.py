@@ -1,0 +1,45 @@
+"""Elementary functions and activations."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xla_backend.lowering.support import aten, elementwise
+
+for (
+    _name
+) in ["acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "erfc", "exp", "expm1", "log", "log1p", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"]:
+    elementwise(getattr(aten, _name).default)(getattr(lax, _name))
+
+elementwise(aten.exp2.default)(lambda x: jnp.power(2, x))
+elementwise(aten.log2.default)(jnp.log2)
+elementwise(aten.log10.default)(jnp.log10)
+elementwise(aten.atan2.default)(jnp.arctan2)
+elementwise(aten.hypot.default)(jnp.hypot)
+elementwise(aten.erfinv.default)(lax.erf_inv)
+elementwise(aten.lgamma.default)(lax.lgamma)
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + lax.exp(-x))
+
+
+elementwise(aten.sigmoid.default)(_sigmoid)
+elementwise(aten.silu.default)(lambda x: x / (1 + lax.exp(-x)))
+elementwise(aten.relu.default)(lambda x: jnp.maximum(x, 0))
+elementwise(aten.hardtanh.default)(jnp.clip)
+elementwise(aten.leaky_relu.default)(lambda x, slope: jnp.where(x > 0, x, x * slope))
+elementwise(aten.threshold_backward.default)(lambda grad, x, threshold: jnp.where(x <= threshold, 0, grad))
+
+
+@elementwise(aten.elu.default)
+def _elu(x: Array, alpha: Array, scale: Array, input_scale: Array) -> Array:
+    return jnp.where(x > 0, x * scale, lax.expm1(x * input_scale) * (alpha * scale))
+
+
+@elementwise(aten.gelu.default)
+def _gelu(x: Array, approximate: str) -> Array:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + lax.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))

@@ -1,0 +1,79 @@
+"""Helpers that several families of rules share."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+from torch import fx
+
+from xla_backend.lowering.context import Context
+from xla_backend.lowering.dtypes import cast, opmath
+from xla_backend.lowering.registry import Operator, Refusal, lowers
+from xla_backend.nodes import tensors_at
+
+aten = torch.ops.aten
+prims = torch.ops.prims
+
+# An operand that the schema allows to be a tensor or a Python number.
+Operand = Any
+Dims = int | Sequence[int] | None
+
+
+def axes_of(array: Array, dims: Dims) -> tuple[int, ...]:
+    """torch's `dim` argument as sorted axes. None or an empty list means all of them."""
+    listed = [dims] if isinstance(dims, int) else dims or range(array.ndim)
+    return tuple(sorted(dim % array.ndim for dim in listed)) if array.ndim else ()
+
+
+def per_dim(values: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """A stride or padding argument, where one value stands for every dimension."""
+    listed = [values] if isinstance(values, int) else list(values)
+    return tuple(listed * rank if len(listed) == 1 else listed)
+
+
+def zero_of(array: Array) -> Array:
+    return cast(0, array.dtype)
+
+
+def count_along(array: Array, axes: Sequence[int]) -> int:
+    return math.prod(array.shape[axis] for axis in axes)
+
+
+def opaque(value: Array) -> Array:
+    """Hide a constant from XLA, which would divide by multiplying with its rounded reciprocal."""
+    return value if isinstance(value, Array) else lax.optimization_barrier(jnp.asarray(value))
+
+
+def refuse_complex(node: fx.Node) -> str | None:
+    return "its lowering takes real numbers only" if any(t.is_complex() for t in tensors_at(node)) else None
+
+
+def elementwise(*ops: Operator, refuse: Refusal | None = None) -> Callable[[Callable[..., Any]], None]:
+    """Declare a function of arrays as a rule. Its positional operands arrive in the type that eager computes in."""
+
+    def register(function: Callable[..., Any]) -> None:
+        @lowers(*ops, refuse=refuse)
+        def rule(ctx: Context, *operands: Operand, **options: Any) -> Any:
+            return compute(ctx, lambda *arrays: function(*arrays, **options), *operands)
+
+    return register
+
+
+def compute(ctx: Context, function: Callable[..., Any], *operands: Operand) -> Any:
+    """Apply an elementwise function as eager does: promote to the result's dtype, compute wide, round once."""
+
+    def promoted(*values: Operand) -> Array:
+        return cast(function(*(promote(value, ctx.dtype) for value in values)), ctx.dtype)
+
+    return ctx.map(promoted, *operands)
+
+
+def promote(value: Operand, dtype: np.dtype[Any]) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    # Eager keeps a number, or a 0-d tensor, at full precision beside half-precision tensors.
+    return cast(cast(value, dtype) if np.ndim(value) else value, opmath(dtype))

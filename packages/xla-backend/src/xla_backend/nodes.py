@@ -1,0 +1,78 @@
+"""Facts about FX nodes, read from their metadata."""
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import fx
+from xla_partition import op_name
+
+from xla_backend._torch import OpOverload, schema, tree_leaves
+
+aten = torch.ops.aten
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*(?:\n +(?P<code>(?!File ")\S.*))?')
+
+
+def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """The module's nodes, and those of its branches and loop bodies."""
+    return [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+
+
+def value_of(argument: Any) -> Any:
+    """The argument with each node in it replaced by its fake value."""
+    return fx.node.map_arg(argument, lambda node: node.meta.get("val"))
+
+
+def tensors_in(argument: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value_of(argument)) if isinstance(leaf, torch.Tensor)]
+
+
+def tensors_at(node: fx.Node) -> list[torch.Tensor]:
+    """The fake tensors that the node reads, then those that it makes."""
+    return tensors_in([*node.all_input_nodes, node])
+
+
+def is_scalar(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return isinstance(node.target, OpOverload) and (node.target.is_view or node.target in _UNDECLARED_VIEWS)
+
+
+def is_mutation(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An operator call's arguments by name, in the schema's order, with defaults filled in."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        formal.name: node.args[index] if index < len(node.args) else node.kwargs.get(formal.name, formal.default_value)
+        for index, formal in enumerate(schema(node.target).arguments)
+    }
+
+
+def source_line(node: fx.Node) -> str | None:
+    """The innermost line outside torch that led to this node."""
+    frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+    frames = [frame for frame in frames if not frame["file"].startswith(torch.__path__[0] + "/")] or frames
+    if not frames:
+        return None
+    return f"{frames[-1]['file']}:{frames[-1]['line']}" + (f": {code}" if (code := frames[-1]["code"]) else "")
+
+
+def type_name(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
+
+
+def describe(node: fx.Node) -> str:
+    """The operator, its operands' types and the user's line, for messages."""
+    call = f"{op_name(node)}({', '.join(map(type_name, tensors_in(node.all_input_nodes)))})"
+    return f"{call} at {line}" if (line := source_line(node)) else call

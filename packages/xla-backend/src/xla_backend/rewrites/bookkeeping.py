@@ -1,0 +1,18 @@
+"""Remove what only tracing needed."""
+
+import torch
+from torch import fx
+
+from xla_backend._torch import fake_mode_of
+
+aten = torch.ops.aten
+
+
+def drop_bookkeeping(module: fx.GraphModule) -> None:
+    """Drop assertions that the fake values have already passed, and give constants the fake values they lack."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+    for node in graph.find_nodes(op="get_attr"):
+        if "val" not in node.meta and isinstance(constant := getattr(module, node.target), torch.Tensor):
+            node.meta["val"] = fake_mode_of(graph).from_tensor(constant, static_shapes=True)

@@ -1,0 +1,68 @@
+"""What the backend asks of a runtime."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias, runtime_checkable
+
+import torch
+from torch import fx
+
+Executable: TypeAlias = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+"""Takes one tensor for each input of its program, changes none, and returns a new tensor for each output."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """One partition at one shape: a functional ATen graph from tensors to a tuple of tensors.
+
+    Every size is a plain int, and each node's `meta["val"]` holds fake tensors with its shapes, strides and dtypes.
+    """
+
+    name: str
+    module: fx.GraphModule
+    device: torch.device
+    compiler_options: Mapping[str, str | int | float] = field(default_factory=dict)
+    variant: Hashable = None
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        return [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder", sort=False)]
+
+    @property
+    def outputs(self) -> list[torch.Tensor]:
+        (results,) = self.module.graph.output_node().args
+        return [node.meta["val"] for node in results]  # type: ignore[union-attr]
+
+
+class Runtime(Protocol):
+    """Compiles and runs the operators that it supports."""
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """Why this node must fall back, or None. Decided from metadata, whose sizes may be symbolic."""
+
+    def compile(self, program: Program) -> Executable:
+        """Compile without running. If this raises, the partition runs in eager."""
+
+
+@runtime_checkable
+class Varying(Protocol):
+    """A runtime whose executables depend on more than shapes, such as sharding or precision settings."""
+
+    def variant(self, tensors: Sequence[torch.Tensor]) -> Hashable:
+        """Asked on every call. The answer joins the cache key, and arrives as `Program.variant`."""
+
+
+@runtime_checkable
+class Persistent(Protocol):
+    """A runtime whose executables can be kept on disk."""
+
+    def fingerprint(self, program: Program) -> str:
+        """Everything besides the program itself that decides what `compile` makes of it."""
+
+    def serialize(self, executable: Executable) -> bytes: ...
+
+    def deserialize(self, program: Program, data: bytes) -> Executable: ...
+
+
+class RunEagerly(Exception):
+    """Raised by a runtime or an executable, with the reason, to have this one call run in eager."""

@@ -1,0 +1,80 @@
+"""A partition with symbolic sizes, and the static graph that it becomes at each shape."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+from torch import fx
+
+from xla_backend._torch import evaluate, fake_tensor, lazy_module
+from xla_backend.nodes import all_nodes, is_scalar
+from xla_backend.symbols import TensorType, frozen_value, symbols_of
+
+
+class Template:
+    """A partition's graph. Its scalar inputs, then the values of `symbols`, fix its shape."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        self.values = {node: frozen_value(node) for node in all_nodes(module)}
+        self.inputs: list[fx.Node] = module.graph.find_nodes(op="placeholder")
+        self.scalar_inputs = [node for node in self.inputs if is_scalar(node)]
+        # Symbols that a subgraph makes for itself, such as a loop's counter, never leave it.
+        self.symbols = sorted(set().union(*map(symbols_of, module.graph.nodes)), key=str)
+
+    def arguments(self, scalars: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+        """The arguments of `module`, in its own order."""
+        next_scalar, next_tensor = iter(scalars).__next__, iter(tensors).__next__
+        return [next_scalar() if node in self.scalar_inputs else next_tensor() for node in self.inputs]
+
+    def sizes(self, scalars: Sequence[Any]) -> dict[sympy.Symbol, Any]:
+        return dict(zip(self.symbols, scalars[len(self.scalar_inputs) :], strict=True))
+
+    def specialise(self, scalars: Sequence[Any]) -> fx.GraphModule:
+        """A graph of tensors alone, with every size a plain int."""
+        if not scalars and not any(map(is_scalar, self.module.graph.nodes)):
+            return self.module
+        given = dict(zip(self.scalar_inputs, scalars, strict=False))
+        return self._fixed(self.module, given, _fixer(self.sizes(scalars)))
+
+    def _fixed(self, module: fx.GraphModule, given: Mapping[fx.Node, Any], fix: Callable[[Any], Any]) -> fx.GraphModule:
+        graph, copies, subgraphs = fx.Graph(), dict(given), {}
+        for node in module.graph.nodes:
+            if node in given:
+                continue
+            value = fix(self.values[node])
+            if isinstance(value, int | float) and node.op != "placeholder":
+                copies[node] = value
+                continue
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].meta["val"] = value
+            if node.op == "get_attr":
+                attribute = getattr(module, node.target)
+                is_graph = isinstance(attribute, fx.GraphModule)
+                subgraphs[node.target] = self._fixed(attribute, {}, fix) if is_graph else attribute
+        return lazy_module(subgraphs, graph)
+
+
+def _fixer(sizes: Mapping[sympy.Symbol, Any]) -> Callable[[Any], Any]:
+    """A function that turns a frozen value into numbers and static fake tensors."""
+
+    @functools.cache
+    def number(expression: Any) -> Any:
+        if isinstance(expression, sympy.Basic) and expression.free_symbols <= sizes.keys():
+            return evaluate(expression, sizes)
+        return expression
+
+    @functools.cache
+    def tensor(kind: TensorType) -> Any:
+        shape, strides = list(map(number, kind.shape)), list(map(number, kind.strides))
+        return fake_tensor(shape, strides, number(kind.offset), kind.dtype, kind.device)
+
+    def fix(value: Any) -> Any:
+        if isinstance(value, TensorType):
+            return tensor(value)
+        if isinstance(value, list):
+            return list(map(fix, value))
+        return number(value) if isinstance(value, sympy.Basic) else value
+
+    return fix

@@ -1,0 +1,95 @@
+"""Symbolic sizes, and where a running graph can read each of them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from xla_backend._torch import is_unbacked, tree_leaves
+from xla_backend.nodes import SYMBOLIC, is_scalar, is_view
+
+aten = torch.ops.aten
+
+
+def expression_of(number: Any) -> Any:
+    return number.node.expr if isinstance(number, SYMBOLIC) else number
+
+
+def free_symbols(*numbers: Any) -> set[sympy.Symbol]:
+    return {symbol for number in numbers for symbol in getattr(expression_of(number), "free_symbols", ())}
+
+
+class TensorType(NamedTuple):
+    """A fake tensor's metadata, with sizes as expressions that later guards cannot change."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _freeze(value: Any, keep_offset: bool) -> Any:
+    if isinstance(value, torch.Tensor):
+        shape, strides = tuple(map(expression_of, value.shape)), tuple(map(expression_of, value.stride()))
+        offset = expression_of(value.storage_offset()) if keep_offset else 0
+        return TensorType(shape, strides, offset, value.dtype, value.device)
+    if isinstance(value, list | tuple):
+        return [_freeze(item, keep_offset) for item in value]
+    return expression_of(value)
+
+
+def frozen_value(node: fx.Node) -> Any:
+    # Only a result's offset is a promise to keep; an input's must not split the cache.
+    return _freeze(node.meta.get("val"), keep_offset=node.op != "placeholder" and not is_view(node))
+
+
+def symbols_of(node: fx.Node) -> set[sympy.Symbol]:
+    """The symbols that must be known to fix this node's value."""
+    return free_symbols(*tree_leaves(frozen_value(node)))
+
+
+class SymbolReaders:
+    """For each symbol of a graph, the first node that reveals its value."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._readers: dict[sympy.Symbol, fx.Node] = {}
+        self._origins: dict[sympy.Symbol, tuple[torch.SymInt, Any, tuple[Any, ...]]] = {}
+        self._inputs = graph.find_nodes(op="placeholder")
+        for node in (*sorted(self._inputs, key=is_scalar, reverse=True), *graph.nodes):
+            for number, reader, args in _measures(node):
+                if isinstance(symbol := expression_of(number), sympy.Symbol) and _may_define(node, symbol):
+                    self._origins.setdefault(symbol, (number, reader, args))
+
+    def __contains__(self, symbol: sympy.Symbol) -> bool:
+        return symbol in self._origins
+
+    def __getitem__(self, symbol: sympy.Symbol) -> fx.Node:
+        number, reader, (origin, *dim) = self._origins[symbol]
+        if reader is None:
+            return origin  # type: ignore[no-any-return]
+        if symbol not in self._readers:
+            with self._graph.inserting_after(self._inputs[-1] if origin.op == "placeholder" else origin):
+                self._readers[symbol] = self._graph.call_function(reader, (origin, *dim))
+            self._readers[symbol].meta["val"] = number
+        return self._readers[symbol]
+
+
+def _may_define(node: fx.Node, symbol: sympy.Symbol) -> bool:
+    """Inputs and data-dependent operators bring symbols into a graph; other nodes only repeat them."""
+    return node.op == "placeholder" or node.target is aten._local_scalar_dense.default or is_unbacked(symbol)
+
+
+def _measures(node: fx.Node) -> Iterator[tuple[Any, Any, tuple[Any, ...]]]:
+    """Each number that the node's value shows, with the operator and arguments that read it."""
+    value = node.meta.get("val")
+    if isinstance(value, SYMBOLIC):
+        yield value, None, (node,)
+    elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        for dim in range(value.ndim):
+            yield value.size(dim), aten.sym_size.int, (node, dim)
+            yield value.stride(dim), aten.sym_stride.int, (node, dim)
+        yield value.storage_offset(), aten.sym_storage_offset.default, (node,)

@@ -1,0 +1,89 @@
+"""Real checkpoints, loaded as users load them, run wholly on XLA and match eager."""
+
+import pytest
+import timm
+import torch
+import transformers
+import xla_backend
+
+pytestmark = pytest.mark.pretrained
+
+
+def tokens(length=12):
+    return torch.randint(100, 20_000, (2, length))
+
+
+def text():
+    padding = torch.arange(12) < torch.tensor([[12], [int(torch.randint(3, 11, ()))]])
+    return {"input_ids": tokens(), "attention_mask": padding.long()}
+
+
+def hugging_face(auto_class, name, **options):
+    return lambda: getattr(transformers, auto_class).from_pretrained(name, **options)
+
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {
+    "minilm": (hugging_face("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"), text),
+    "distilgpt2": (hugging_face("AutoModelForCausalLM", "distilbert/distilgpt2"), text),
+    "smollm2": (hugging_face("AutoModelForCausalLM", SMOL, dtype=torch.float32), text),
+    "t5": (
+        hugging_face("AutoModelForSeq2SeqLM", "google-t5/t5-small"),
+        lambda: {**text(), "decoder_input_ids": tokens(5)},
+    ),
+    "whisper": (
+        hugging_face("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny"),
+        lambda: {"input_features": torch.randn(2, 80, 3000), "decoder_input_ids": tokens(5)},
+    ),
+    "vit": (
+        hugging_face("AutoModelForImageClassification", "google/vit-base-patch16-224"),
+        lambda: {"pixel_values": torch.randn(1, 3, 224, 224)},
+    ),
+    "resnet18": (
+        lambda: timm.create_model("resnet18.a1_in1k", pretrained=True),
+        lambda: {"x": torch.randn(2, 3, 224, 224)},
+    ),
+}
+
+
+def main_output(model, inputs):
+    with torch.no_grad():
+        result = model(**inputs)
+    return result if isinstance(result, torch.Tensor) else result[0]
+
+
+def warm_results(model, sample):
+    """Inputs that the model was not compiled with, and its answers, from calls that copied nothing."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    compiled = torch.compile(model.eval(), backend="xla", options={"strict": True})
+    main_output(compiled, sample())
+    xla_backend.reset_stats()
+    results = [(inputs, main_output(compiled, inputs)) for inputs in (sample(), sample())]
+    stats = xla_backend.stats()
+    assert (stats.compiles, stats.bytes_copied, stats.eager_runs, stats.fallback_ops) == (0, 0, 0, {})
+    assert stats.executions >= 2
+    return results
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_eager_and_copies_no_weights(name):
+    load, sample = MODELS[name]
+    model = load()
+    for inputs, actual in warm_results(model, sample):
+        expected = main_output(model, inputs)
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4 * float(expected.abs().max()))
+
+
+def test_bfloat16_is_as_close_to_float32_as_eager_is():
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL)
+    assert model.dtype == torch.bfloat16
+    exact = MODELS["smollm2"][0]()
+    for inputs, actual in warm_results(model, text):
+        assert actual.dtype == torch.bfloat16
+        truth = main_output(exact, inputs)
+        assert relative_error(actual, truth) < 1.5 * relative_error(main_output(model, inputs), truth)
