@@ -44,5 +44,5 @@ with torch.no_grad():
 stats = xla_backend.stats()
 print(f"Speed-up over eager: {eager_ms / xla_ms:.2f}x ({eager_ms:.1f} ms to {xla_ms:.1f} ms a call)")
 print(f"Largest difference:  {difference:.1e}")
-print(f"Ran on XLA:          {stats.compiles} program(s) compiled, {stats.executions} executions")
+print(f"Ran on XLA:          {stats.executions} executions ({stats.compiles} compiled, {stats.disk_hits} from disk)")
 print(f"Left to PyTorch:     {', '.join(stats.fallback_ops) or 'nothing'}")

@@ -1,6 +1,7 @@
 """The documentation's examples run. A page's ```python blocks form one script, in order."""
 
 import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -41,7 +42,10 @@ def case_for(page: Path) -> object:
 
 
 def output_of(script: Path, directory: Path) -> str:
-    finished = subprocess.run([sys.executable, script], cwd=directory, capture_output=True, text=True, timeout=300)
+    empty_cache = os.environ | {"XLA_BACKEND_CACHE_DIR": str(directory / "cache")}
+    finished = subprocess.run(
+        [sys.executable, script], cwd=directory, env=empty_cache, capture_output=True, text=True, timeout=300
+    )
     assert finished.returncode == 0, finished.stderr
     return finished.stdout
 
@@ -63,5 +67,5 @@ def test_quickstart_matches_eager_and_runs_wholly_on_xla(tmp_path: Path) -> None
     report = dict(re.findall(r"^(.+?): +(.+)$", output, re.MULTILINE))
     assert "Speed-up over eager" in report
     assert float(report["Largest difference"]) < 1e-4
-    assert report["Ran on XLA"] == "1 program(s) compiled, 31 executions"
+    assert report["Ran on XLA"] == "31 executions (1 compiled, 0 from disk)"
     assert report["Left to PyTorch"] == "nothing"
