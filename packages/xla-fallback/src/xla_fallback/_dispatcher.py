@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from itertools import compress
 from typing import Any, Literal
 
 import torch
@@ -12,7 +13,7 @@ import torch.fx
 
 from xla_fallback._arguments import accelerators_in, parse_device
 from xla_fallback._catch_all import Registration, require_movable
-from xla_fallback._operator import Op, device_positions, is_torch_op, name_of, wrapped_position
+from xla_fallback._operator import Op, device_positions, is_torch_op, name_of, placed_mask, wrapped_position
 from xla_fallback._placement import CPU, DEFAULT_CPU_OPS, Placement, Policy
 from xla_fallback._round_trip import RoundTrip
 
@@ -107,13 +108,13 @@ class Dispatcher:
     def _bind(self, op: Op, subject: Op) -> Op:
         """Run `op`, counted and placed as `subject`."""
         name, record, on_cpu = name_of(subject), self._record, RoundTrip(op)
-        devices_at = device_positions(op)
+        devices_at, mask = device_positions(op), placed_mask(op)
         stays_on = cache(lambda device: self._policy.place(subject, device).device == device)
 
         def bound(*args: Any, **kwargs: Any) -> Any:
             if devices_at:
                 args = tuple(parse_device(arg) if at in devices_at else arg for at, arg in enumerate(args))
-            accelerators = accelerators_in(args)
+            accelerators = accelerators_in(args if mask is None else compress(args, mask))
             if kwargs:
                 if "device" in kwargs:
                     kwargs["device"] = parse_device(kwargs["device"])

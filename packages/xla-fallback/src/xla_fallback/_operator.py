@@ -44,3 +44,10 @@ def device_positions(op: Op) -> tuple[int, ...]:
     schema = schema_of(op)
     formals = () if schema is None else schema.arguments
     return tuple(at for at, formal in enumerate(formals) if "Device" in str(formal.type) and not formal.kwarg_only)
+
+
+def placed_mask(op: Op) -> tuple[bool, ...] | None:
+    """For each argument, False if it is a list of sizes, and so not worth searching. None if there is no such list."""
+    schema = schema_of(op)
+    mask = () if schema is None else tuple("List[int]" not in str(formal.type) for formal in schema.arguments)
+    return None if all(mask) else mask

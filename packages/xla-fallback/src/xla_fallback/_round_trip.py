@@ -9,7 +9,7 @@ from xla_transfer import move
 
 from xla_fallback._operator import FallbackError, Op, name_of
 from xla_fallback._placement import CPU
-from xla_fallback._torch import schema_of, shares_storage, tree_leaves, tree_map
+from xla_fallback._torch import schema_of, tree_leaves, tree_map
 
 # Batch and instance norm update these, and their schemas do not say so.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -90,11 +90,15 @@ class RoundTrip:
 
     def _refuse_views(self, results: object, staged: list[Tensor]) -> None:
         for result in tree_leaves(results):
-            if isinstance(result, Tensor) and any(result is not t and shares_storage(result, t) for t in staged):
+            if isinstance(result, Tensor) and any(result is not t and _shares_storage(result, t) for t in staged):
                 raise FallbackError(
                     f"{self._name} returns a view of its argument, and a view cannot survive the move from the CPU. "
                     "Call it directly, or return a clone."
                 )
+
+
+def _shares_storage(first: Tensor, second: Tensor) -> bool:
+    return first.layout == second.layout == torch.strided and first.untyped_storage() is second.untyped_storage()
 
 
 def _differs(first: Tensor, second: Tensor) -> bool:

@@ -13,7 +13,6 @@ __all__ = [
     "destroy_library",
     "has_kernel",
     "schema_of",
-    "shares_storage",
     "tree_leaves",
     "tree_map",
 ]
@@ -32,10 +31,6 @@ def has_kernel(op: OpOverload, device_type: str) -> bool:
         return False
     keys = (torch._C._dispatch_key_for_device(device_type), *_COMPOSITE_KEYS)
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
-
-
-def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))
 
 
 def destroy_library(library: torch.library.Library) -> None:

@@ -7,7 +7,7 @@ import torch
 from xla_transfer._layout import dense_order
 from xla_transfer._mappings import PrivateFileMappings
 from xla_transfer._memory import aligned_copy, lazy_reason, require_plain
-from xla_transfer._torch import is_sole_user_of_storage
+from xla_transfer._torch import is_sole_user_of_storage, view_base
 
 # A second move would free memory that the first mover has already lent out.
 _moving = threading.RLock()
@@ -31,6 +31,7 @@ def is_movable(tensor: torch.Tensor, alignment: int) -> bool:
         and not tensor.untyped_storage().resizable()  # What torch can resize came from its own allocator.
         and tensor.is_leaf
         and is_sole_user_of_storage(tensor)
+        and _covers_its_base(tensor)
         and lazy_reason(tensor) is None
         and dense_order(tensor.shape, tensor.stride()) is not None
     )
@@ -39,7 +40,16 @@ def is_movable(tensor: torch.Tensor, alignment: int) -> bool:
 def relocate(tensor: torch.Tensor, alignment: int) -> bool:
     # `.data =` takes its inference mode from the new tensor, and keeps the old version counter.
     with _moving, torch.inference_mode(tensor.is_inference()):
-        if tensor.data_ptr() % alignment == 0:
+        aligned = aligned_copy(tensor, tensor.device, alignment, tensor.stride())
+        if not is_movable(tensor, alignment):  # Another thread moved it, or took a view meanwhile.
             return False
-        tensor.data = aligned_copy(tensor, tensor.device, alignment, tensor.stride())
+        if (base := view_base(tensor)) is not None:
+            base.data = aligned.as_strided(base.shape, base.stride())
+        tensor.data = aligned
         return True
+
+
+def _covers_its_base(tensor: torch.Tensor) -> bool:
+    """safetensors returns reshaped views. Autograd and Dynamo read the base of a view, so it has to move as well."""
+    base = view_base(tensor)
+    return base is None or (base.is_contiguous() and (base.dtype, base.nbytes) == (tensor.dtype, tensor.nbytes))

@@ -38,6 +38,8 @@ def _import(array: Any, copy: bool | None) -> Transfer[torch.Tensor]:
     if isinstance(array, np.ndarray):
         reason = _copy_reason(array)
         return borrowed(_wrap(array)) if reason is None else _copy(array, Route.DEVICE_COPY, reason, copy)
+    if isinstance(array, np.generic):
+        return _copy(array, Route.DEVICE_COPY, "a NumPy scalar is immutable", copy)
     if not hasattr(array, "__dlpack__"):
         if not hasattr(array, "__array__"):
             raise TypeError(f"{type(array).__name__} is not an array: it has neither __dlpack__ nor __array__.")

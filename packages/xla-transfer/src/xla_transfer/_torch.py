@@ -34,8 +34,8 @@ def metadata_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     examples = [tensors[position] for position in distinct]
     check: Callable[..., bool] = TensorGuards(
         *examples,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in examples],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in examples],
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in examples],  # type: ignore[misc]
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in examples],  # type: ignore[misc]
     ).check
     if len(distinct) == len(tensors):
         return check
@@ -45,15 +45,22 @@ def metadata_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return lambda *given: all(given[a] is given[b] for a, b in twins) and check(*[given[at] for at in distinct])
 
 
-def _storage_users(tensor: torch.Tensor) -> tuple[int, int]:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def _users(tensor: torch.Tensor) -> tuple[int, ...]:
+    storage, base = tensor.untyped_storage(), tensor._base
+    of_base = () if base is None else (base._use_count(), sys.getrefcount(base))
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), *of_base
 
 
 def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor, array or storage object reaches this tensor's storage."""
+    """Whether no tensor, array or storage object reaches this tensor's storage, except through this tensor."""
     # The counts of an unshared tensor differ between versions of torch and Python, so measure one.
-    if _storage_users(tensor) != _storage_users(torch.empty(1, device="cpu")):
+    with torch.inference_mode(False):
+        unshared = torch.empty(1, device="cpu") if tensor._base is None else torch.empty(1, device="cpu").view(1)
+    if _users(tensor) != _users(unshared):
         return False
     # A DLPack export holds the tensor itself. So does an autograd.Function, in which forward-mode AD is off, and
     # so does the graph of a tensor that requires grad, which DLPack refuses.
