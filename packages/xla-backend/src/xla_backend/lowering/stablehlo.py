@@ -1,7 +1,5 @@
 """A whole program as StableHLO, and how tensors cross into and out of it."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,6 +9,7 @@ import torch
 from jax import Array, lax
 from xla_transfer import Layout, dense_order
 
+from xla_backend._jax import own_jax_settings
 from xla_backend.lowering.context import RandomStream, Scope, Target
 from xla_backend.lowering.dtypes import JAX_DTYPES, cast
 from xla_backend.lowering.interpreter import draws_random_numbers, interpret
@@ -45,21 +44,6 @@ class Convention:
 
 def wire_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.uint8 if dtype in NARROW_FLOATS else dtype
-
-
-@contextlib.contextmanager
-def own_jax_settings() -> Iterator[None]:
-    """Ours for this thread and this block, whatever the user's program has set."""
-    with (
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.default_matmul_precision("highest"),
-        jax.disable_jit(False),
-        jax.check_tracer_leaks(False),
-        jax.transfer_guard("allow"),
-    ):
-        yield
 
 
 def lower_program(program: Program, target: Target) -> jax.stages.Lowered:

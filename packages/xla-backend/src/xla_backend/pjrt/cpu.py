@@ -12,9 +12,9 @@ from unittest import mock
 import torch
 from xla_transfer import Target
 
+from xla_backend import _jax
 from xla_backend._torch import from_dlpack, to_dlpack
 from xla_backend.lowering.stablehlo import NARROW_FLOATS
-from xla_backend.pjrt import _jax
 from xla_backend.runtime import RunEagerly
 
 _ALIGNMENT = 64

@@ -7,10 +7,10 @@ import jax
 import jaxlib
 from torch import fx
 
+from xla_backend import _jax
 from xla_backend.lowering import interpreter
 from xla_backend.lowering.context import Target
 from xla_backend.lowering.stablehlo import lower_program
-from xla_backend.pjrt import _jax
 from xla_backend.pjrt.cpu import CpuDevice
 from xla_backend.pjrt.executable import PjrtExecutable
 from xla_backend.runtime import Executable, Program

@@ -1,14 +1,36 @@
 """Every private jax and jaxlib name that the backend uses."""
 
-from collections.abc import Mapping
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
+from jax._src import config
 from jaxlib import _jax, lapack, xla_client
 
 import_capsule: Any = _jax.dlpack_managed_tensor_to_buffer
 export_capsule: Any = _jax.buffer_to_dlpack_managed_tensor
 
 CAN_KEEP_DENORMALS = hasattr(xla_client.CompileOptions().executable_build_options.debug_options, "xla_cpu_ftz")
+
+
+@contextlib.contextmanager
+def own_jax_settings() -> Iterator[None]:
+    """Ours for this thread and this block, whatever the user's program has set."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision("highest"),
+        jax.disable_jit(False),
+        jax.check_tracer_leaks(False),
+        jax.transfer_guard("allow"),
+        # JAX would make extra parameters of large constants, and record our own Python frames as locations.
+        config.embedded_constants_max_bytes(sys.maxsize),
+        config.traceback_in_locations_limit(0),
+    ):
+        yield
 
 
 def make_cpu_client() -> Any:
