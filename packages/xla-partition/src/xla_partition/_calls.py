@@ -84,9 +84,11 @@ def unpacked(node: Node) -> Node | None:
     if node.target is not operator.getitem:
         return None
     producer, index = node.args
-    if not isinstance(producer, Node) or not isinstance(index, int):
+    if not isinstance(producer, Node) or len(node.all_input_nodes) > 1:
         return None
     answer = returns_sequence(producer)
     if answer is None:
-        answer = producer.op.startswith("call_") and module_name(producer.target) != "_operator"
+        answer = (
+            isinstance(index, int) and producer.op.startswith("call_") and module_name(producer.target) != "_operator"
+        )
     return producer if answer else None

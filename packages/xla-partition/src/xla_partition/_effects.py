@@ -132,13 +132,13 @@ def _torch_effects(node: Node, name: str, operands: tuple[Node, ...]) -> Effects
         writes += _nodes_in(arguments.get("weight"))
 
     may_be_random = any(map(_is_random, ops)) if ops else _sounds_random(name)
-    is_view = bool(ops) and not writes and all(_may_alias(op) and not _torch.is_composite(op) for op in ops)
+    is_view = bool(ops) and not writes and all(map(_is_view, ops))
     if is_view:
         aliases = operands[:1]
     elif not ops or any(map(_torch.is_composite, ops)):
         aliases = operands
     else:
-        aliases = writes or (operands if any(map(_may_alias, ops)) else ())
+        aliases = (writes or operands) if any(map(_may_alias, ops)) else writes
     return Effects(
         writes=writes,
         aliases=aliases,
@@ -170,7 +170,9 @@ def _higher_order_effects(node: Node, op: _torch.HigherOrderOperator, operands: 
     return Effects(
         aliases=operands,
         is_random="rng" in op.name() or any(map(_is_random, wrapped)) or any(each.is_random for each in inner),
-        is_observable=any(map(_torch.has_declared_effect, [op, *wrapped])) or any(each.is_observable for each in inner),
+        is_observable=_torch.has_declared_effect(op)
+        or any(map(_torch.has_declared_effect, wrapped))
+        or any(each.is_observable for each in inner),
     )
 
 
@@ -182,6 +184,10 @@ def _bodies(operands: tuple[Node, ...]) -> Iterator[fx.GraphModule]:
 def _may_alias(op: _torch.OpOverload) -> bool:
     declared = any(argument.alias_info for argument in _torch.schema(op).arguments)
     return declared or _calls.short_name(op) in _UNDECLARED_VIEWS or _torch.is_composite(op)
+
+
+def _is_view(op: _torch.OpOverload) -> bool:
+    return op.namespace in ("aten", "prims") and _may_alias(op) and not _torch.is_composite(op)
 
 
 def _is_random(op: _torch.OpOverload) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping
 
-from networkx.utils import UnionFind
 from torch.fx import Node
 
 from . import _calls, _torch
@@ -11,20 +10,40 @@ from ._effects import Effects
 _EXTERNAL = "attributes, module state, and inputs that nothing tells apart"
 
 
+class _Groups:
+    """Union-find. networkx has one, but takes longer to import than most graphs take to partition."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Hashable, Hashable] = {}
+
+    def find(self, item: Hashable) -> Hashable:
+        parents = self._parents
+        while item in parents:
+            parents[item] = parents.get(parents[item], parents[item])
+            item = parents[item]
+        return item
+
+    def join(self, item: Hashable, other: Hashable) -> None:
+        if (root := self.find(item)) != (other_root := self.find(other)):
+            self._parents[root] = other_root
+
+
 def written_memory(effects: Mapping[Node, Effects]) -> dict[Node, Hashable]:
     """Map each node whose memory the graph may write to a token that all its aliases share."""
     written = [target for each in effects.values() for target in each.writes]
     if not written:
         return {}
-    groups = UnionFind()
-    inputs = [node for node in effects if node.op == "placeholder" and not _calls.is_number(node)]
+    groups = _Groups()
+    holders = [node for node in effects if not _calls.is_number(node)]
+    inputs = [node for node in holders if node.op == "placeholder"]
     inputs_are_known = _torch.traced_together([_calls.value(node) for node in inputs])
     for node in inputs:
-        groups.union(node, _torch.storage_id(_calls.value(node)) if inputs_are_known else _EXTERNAL)
-    for node, each in effects.items():
+        groups.join(node, _torch.storage_id(_calls.value(node)) if inputs_are_known else _EXTERNAL)
+    for node in holders:
         if node.op in ("get_attr", "call_module"):
-            groups.union(node, _EXTERNAL)
-        if each.aliases:
-            groups.union(node, *(alias for alias in each.aliases if not _calls.is_number(alias)))
-    tokens = {groups[node] for node in written if not _calls.is_number(node)}
-    return {node: groups[node] for node in effects if groups[node] in tokens}
+            groups.join(node, _EXTERNAL)
+        for alias in effects[node].aliases:
+            if not _calls.is_number(alias):
+                groups.join(node, alias)
+    tokens = set(map(groups.find, written))
+    return {node: token for node in holders if (token := groups.find(node)) in tokens}

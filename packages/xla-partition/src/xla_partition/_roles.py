@@ -11,10 +11,10 @@ from torch.fx import Node
 from . import _calls
 from ._effects import Effects
 from ._names import matches_op, op_name
-from ._torch import SCALAR_ASSERTIONS
+from ._torch import SCALAR_ASSERTIONS, OpOverload
 from ._types import Capability, Refusal, RefusalKind
 
-_MEASURES = {"dim", "len", "numel", "size", "storage_offset", "stride"}
+_MEASURES = {"dim", "element_size", "is_contiguous", "len", "numel", "size", "storage_offset", "stride"}
 _MEASURED_ATTRIBUTES = ("ndim", "shape")
 
 
@@ -24,7 +24,7 @@ class Role(enum.Enum):
     HOST = enum.auto()
     """Runs once, on the host."""
     ASSERTION = enum.auto()
-    """Checks sizes on the host. No partition waits for it."""
+    """Checks sizes on the host. Pure ops do not wait for it."""
     REPLAYED = enum.auto()
     """Made again wherever it is needed."""
     SIZE = enum.auto()
@@ -90,15 +90,16 @@ def _fixed_role(node: Node, effects: Effects, roles: Mapping[Node, Role]) -> Rol
         return Role.REPLAYED if isinstance(_calls.attribute(node), fx.GraphModule) else Role.HOST
     if producer := _calls.unpacked(node):
         return roles[producer]
-    if node.target in SCALAR_ASSERTIONS and all(map(_is_scalar, node.all_input_nodes)):
+    if node.target in SCALAR_ASSERTIONS and _takes_scalars(node):
         return Role.ASSERTION
     if _calls.is_number(node) and effects.is_pure and _reads_no_data(node):
         return Role.SIZE
     return None
 
 
-def _is_scalar(node: Node) -> bool:
-    return _calls.is_number(node) or _calls.value(node) is None
+def _takes_scalars(assertion: Node) -> bool:
+    # `torch._assert` also takes a tensor; the operators do not.
+    return isinstance(assertion.target, OpOverload) or all(map(_calls.is_number, assertion.all_input_nodes))
 
 
 def _reads_no_data(node: Node) -> bool:

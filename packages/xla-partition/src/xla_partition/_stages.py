@@ -28,8 +28,9 @@ def assign_stages(
     for node, role in roles.items():
         does, operands = effects[node], node.all_input_nodes
         stage = max((stages[operand] for operand in operands), default=0)
-        if node.op in ("placeholder", "get_attr") or (does.is_view and node.target is operator.getitem):
-            stages[node] = stage  # Inputs, and `getitem`, which stays with its producer.
+        unpacks = does.is_view and node.target is operator.getitem and role is roles[operands[0]]
+        if unpacks or node.op in ("placeholder", "get_attr"):
+            stages[node] = stage
             continue
         stage = max(stage, last_barrier)
         if role is Role.ASSERTION:
@@ -42,7 +43,7 @@ def assign_stages(
             stage = max(stage, *(last_write[each] for each in reads), *(last_access[each] for each in writes))
         if does.is_barrier or node.op == "output":
             stage = max(stage, last_stage)
-        if node.op == "output" or (role is Role.HOST and (does.writes or does.is_observable or does.is_barrier)):
+        if node.op == "output" or does.writes or does.is_barrier or (does.is_observable and role is Role.HOST):
             stage = max(stage, last_assertion)
         if role not in ON_DEMAND and stage % 2 != (role is Role.DEVICE):
             stage += 1

@@ -66,7 +66,7 @@ def traced_together(tensors: Collection[object]) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def copy_codegen(source: fx.Graph, destination: fx.Graph) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-_Part = tuple[str, str, Hashable]
+_Part = tuple[str, str, object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +39,8 @@ class ShapeKey:
             ]
         return lines
 
-    def _by_argument(self) -> dict[str, dict[str, Hashable]]:
-        arguments: dict[str, dict[str, Hashable]] = {}
+    def _by_argument(self) -> dict[str, dict[str, object]]:
+        arguments: dict[str, dict[str, object]] = {}
         for name, aspect, value in self.parts:
             arguments.setdefault(name, {})[aspect] = value
         return arguments

@@ -40,6 +40,9 @@ class _Entry(Generic[V]):
 class ShapeCache(Generic[K, V]):
     """Holds up to `max_entries` executables, and drops the least recently used. Any thread may call any method."""
 
+    _queued: dict[K, Future[V]]
+    _failed: dict[K, Future[V]]
+
     def __init__(self, max_entries: int) -> None:
         if max_entries < 1:
             raise ValueError(f"max_entries must be at least 1, not {max_entries}.")
@@ -110,7 +113,8 @@ class ShapeCache(Generic[K, V]):
             newest_first = list(reversed(self._entries))
         if not newest_first:
             return "the cache is empty"
-        return "; ".join(min((differences(key, other) for other in newest_first), key=len))
+        nearest = min((differences(key, other) for other in newest_first), key=len)
+        return "; ".join(nearest)
 
     def clear(self) -> None:
         """Drop every executable and queued compile. One that is running reaches its caller but is not kept."""
@@ -183,8 +187,8 @@ class ShapeCache(Generic[K, V]):
         self._lock = threading.RLock()
         # A key's lock lasts just as long as some thread holds it or waits for it.
         self._key_locks: weakref.WeakValueDictionary[K, threading.RLock] = weakref.WeakValueDictionary()
-        self._queued: dict[K, Future[V]] = {}
-        self._failed: dict[K, Future[V]] = {}
+        self._queued = {}
+        self._failed = {}
 
 
 _caches: weakref.WeakSet[ShapeCache[Any, Any]] = weakref.WeakSet()

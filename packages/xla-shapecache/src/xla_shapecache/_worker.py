@@ -63,9 +63,7 @@ class _Worker:
             try:
                 future.set_result(job())
             except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # Their locals may hold arrays.
-                future.set_exception(error)
-                del job
+                future.set_exception(_without_frames(error))
 
     def _stop(self) -> None:
         with self._lock:
@@ -73,6 +71,13 @@ class _Worker:
             self._jobs.put(None)
         if self._thread is not None:
             self._thread.join()
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """Keep the traceback as text only. A failure is kept for long, and frames would keep the job's arrays with it."""
+    error.add_note("In the background thread:\n" + "".join(traceback.format_exception(error)).rstrip())
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
 
 
 def _drop(future: Future[Any]) -> None:
