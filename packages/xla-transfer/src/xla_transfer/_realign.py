@@ -38,9 +38,10 @@ def is_movable(tensor: torch.Tensor, alignment: int) -> bool:
 
 
 def relocate(tensor: torch.Tensor, alignment: int) -> bool:
-    # `.data =` takes its inference mode from the new tensor, and keeps the old version counter.
-    with _moving, torch.inference_mode(tensor.is_inference()):
-        aligned = aligned_copy(tensor, tensor.device, alignment, tensor.stride())
+    with _moving:
+        # `.data =` takes its inference mode from the new tensor, and keeps the old version counter.
+        with torch.inference_mode(tensor.is_inference()):
+            aligned = aligned_copy(tensor, tensor.device, alignment, tensor.stride())
         if not is_movable(tensor, alignment):  # Another thread moved it, or took a view meanwhile.
             return False
         if (base := view_base(tensor)) is not None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch._C import DispatchKey
@@ -65,4 +66,14 @@ def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
     # A DLPack export holds the tensor itself. So does an autograd.Function, in which forward-mode AD is off, and
     # so does the graph of a tensor that requires grad, which DLPack refuses.
     in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return tensor.requires_grad or tensor._use_count() <= 1 + in_function
+    return tensor.requires_grad or tensor._use_count() <= (_use_count_in_function() if in_function else 1)
+
+
+@cache
+def _use_count_in_function() -> int:
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: object, tensor: torch.Tensor) -> int:
+            return int(tensor._use_count())
+
+    return int(Probe.apply(torch.empty(1, device="cpu")))
