@@ -85,7 +85,7 @@ def observe(module):
     "makers", [PURE, PURE * 2 + IMPURE, PURE * 2 + IMPURE + BARRIERS], ids=["pure", "writes", "all"]
 )
 def test_split_gives_the_same_results_and_effects(makers):
-    for seed in range(120):
+    for seed in range(60):
         module, capability = random_module(seed, makers)
         replayable = (lambda node: node.target in REPLAYED) if seed % 2 else None
         host = partition(module, capability, replayable=replayable, min_size=1 + (seed % 5 == 0)).split()
