@@ -1,5 +1,6 @@
 """The function that `torch.compile` calls: from Dynamo's graph to AOTAutograd's."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -7,7 +8,7 @@ import torch
 from torch import fx
 from xla_partition import matches_op
 
-from xla_backend._torch import trace_to_aten, tree_leaves
+from xla_backend._torch import tree_leaves
 from xla_backend.host import compile_graph
 from xla_backend.options import Options
 from xla_backend.pipeline import Decompositions, GraphPass, Pipeline
@@ -42,9 +43,13 @@ def make_backend(
 def builtin_pipeline(device: torch.device) -> Pipeline:
     # Imported here, since neither runtime may load the other's libraries.
     if device.type in ("cpu", "cuda"):
-        from xla_backend.pjrt import pipeline
+        from xla_backend import pjrt
 
-        return pipeline(device)
+        return pjrt.pipeline(device)
+    if device.type == "xla":
+        from xla_backend import lazy
+
+        return lazy.pipeline(device)
     raise ValueError(
         f"The xla backend takes cpu, cuda and xla tensors, not {device.type} ones. "
         "Move the tensors, or give that device a runtime with xla_backend.make_backend."
@@ -67,7 +72,7 @@ def _backend(pipeline_for: Callable[[torch.device], Pipeline]) -> Backend:
         pipeline = pipeline_for(accelerator_of(values))
         # A forced operator must reach the partitioner whole.
         table = {op: rule for op, rule in pipeline.decompositions.items() if not matches_op(op, parsed.fallback_ops)}
-        return trace_to_aten(module, example_inputs, lambda graph: compile_graph(graph, pipeline, parsed), table)
+        return pipeline.trace(module, example_inputs, lambda graph: compile_graph(graph, pipeline, parsed), table)
 
     return xla
 
@@ -86,4 +91,15 @@ def accelerator_of(values: Any) -> torch.device:
     return accelerators.pop() if accelerators else torch.device("cpu")
 
 
-xla = _backend(builtin_pipeline)
+_xla = _backend(builtin_pipeline)
+
+
+def __getattr__(name: str) -> Backend:
+    """`torch.compile` reads `xla` through the entry point: our one chance to act before Dynamo traces."""
+    if name != "xla":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if sys.modules.get("torch_xla"):
+        from xla_backend.lazy.capture import allow_symbolic_norms
+
+        allow_symbolic_norms()
+    return _xla

@@ -1,0 +1,236 @@
+"""Every private torch_xla name that the backend uses, and the private torch names that only this runtime needs."""
+
+import contextlib
+import operator
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch_xla
+from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import resolve_key
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch_xla.core import xla_builder
+
+from xla_backend._torch import OpOverload, get_decompositions, tree_leaves
+
+aten = torch.ops.aten
+_C = torch_xla._XLAC
+_Key = torch._C.DispatchKey
+
+placeholder: Callable[[Sequence[int], torch.dtype], Tensor] = xla_builder.create_placeholder_tensor
+tensor_id: Callable[[Tensor], int] = _C._xla_get_tensor_id
+hardware_of: Callable[[str], str] = _C._xla_get_device_hw_type
+is_donor: Callable[[Tensor], bool] = _C._get_buffer_donation
+set_donor: Callable[[Tensor, bool], bool] = _C._set_buffer_donation
+sharding_texts: Callable[[Sequence[Tensor]], list[str]] = _C._get_xla_sharding_specs
+sharding_of: Callable[[Tensor], Any] = _C._get_xla_op_sharding
+annotate_sharding: Callable[[Tensor, Any], None] = _C._xla_annotate_custom_sharding
+get_seed: Callable[[str], int] = _C._xla_get_rng_seed
+set_seed: Callable[[int, str], None] = _C._xla_set_rng_seed
+build_hlo: Callable[[Sequence[Tensor]], bytes] = _C._get_xla_tensors_hlo_proto
+
+# The tensor ids of graph parameters that belong to no tensor.
+SEED_ID: int = _C._get_seed_info_id()
+SCALAR_ID = -1
+
+# The seed and the tracing switches belong to the whole process.
+lock = threading.RLock()
+
+
+class Evicted(Exception):
+    """torch_xla's cache no longer holds the graph."""
+
+
+class HostRead(Exception):
+    """An operator asked for the values of a tensor that has none."""
+
+
+def version() -> str:
+    return str(torch_xla.__version__)
+
+
+def upload(tensor: Tensor, device: str) -> Tensor:
+    """Unlike `to`, this never makes a scalar 0 or 1 into a pending constant."""
+    return _C._xla_tensors_from_aten([tensor], [device])[0]  # type: ignore[no-any-return]
+
+
+def materialise(tensors: Sequence[Tensor]) -> None:
+    """Run the pending work that these tensors stand for, and no other."""
+    needed = _C._check_tensor_need_materialization(tensors)
+    if any(needed):
+        pending = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
+        # With `sync_xla_data`, an updated tensor would donate its old buffer, which other pending work may still read.
+        _C._xla_sync_multi(pending, devices=[], wait=True, sync_xla_data=False)
+
+
+def sharded_placeholder(shape: Sequence[int], dtype: torch.dtype, sharding: Any) -> Tensor:
+    """`mark_sharding` needs data. A tensor that is annotated and then assigned a placeholder passes its sharding on."""
+    tensor = placeholder(shape, dtype)
+    annotate_sharding(tensor, sharding)
+    aten._copy_from(placeholder(shape, dtype), tensor)
+    sharding_of(tensor)
+    return tensor
+
+
+def parameters_of(results: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+    """The id and the tensor behind each parameter of the graph that computes `results`."""
+    return list(zip(*_C._get_tensors_xla_device_data_node(results), strict=True))
+
+
+def compile_graph(results: Sequence[Tensor]) -> bytes:
+    """Put the graph that computes `results` in torch_xla's cache, and return its key."""
+    key: bytes = _C._get_graph_hash(results)
+    _C._xla_warm_up_cache(results, [])
+    return key
+
+
+def run_graph(key: bytes, parameters: Sequence[Tensor], device: str) -> list[Tensor]:
+    if _C._xla_get_default_device() != device:
+        with _current_device(device):
+            return _run_here(key, parameters)
+    return _run_here(key, parameters)
+
+
+def _run_here(key: bytes, parameters: Sequence[Tensor]) -> list[Tensor]:
+    try:
+        return _C._run_cached_graph(key, parameters)  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        if "Failed to get computation by hash" in str(error):
+            raise Evicted from None
+        raise
+
+
+def dot_general(left: Tensor, right: Tensor, left_dim: int, right_dim: int) -> Tensor:
+    return _C._xla_dot_general(left, right, (([left_dim], [right_dim]), ([], [])))  # type: ignore[no-any-return]
+
+
+def integer_quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
+    """Rounds toward zero. torch_xla's `div` goes through floats, which lose the low bits of large integers."""
+    computation = xla_builder.create_computation("div", operator.truediv, xla_builder.tensor_shape([dividend, divisor]))
+    return _C._xla_user_computation("xla::_op_div", [dividend, divisor], computation)[0]  # type: ignore[no-any-return]
+
+
+def barrier(tensor: Tensor) -> Tensor:
+    """The same values, which XLA's simplifier cannot see through."""
+    copy = tensor.clone()
+    _C._xla_optimization_barrier_([copy])
+    return copy
+
+
+@contextlib.contextmanager
+def _switched(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> Iterator[None]:
+    before = read()
+    write(value)
+    try:
+        yield
+    finally:
+        write(before)
+
+
+def _current_device(device: str) -> contextlib.AbstractContextManager[None]:
+    return _switched(_C._xla_get_default_device, _C._xla_set_default_device, device)
+
+
+@contextlib.contextmanager
+def tracing(device: str) -> Iterator[None]:
+    """Record operators without running them, and leave the user's settings and random state as they were."""
+    with (
+        lock,
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+        torch.utils._python_dispatch._disable_current_modes(),
+        _current_device(device),
+        _switched(_C._get_use_eager_mode, _C._set_use_eager_mode, False),
+        # Numbers become constants, which XLA can fold, and not parameters.
+        _switched(_C._get_xla_all_numbers_special_scalars, _C._set_xla_all_numbers_special_scalars, True),
+        _switched(
+            _C._xla_get_enable_alias_with_buffer_donor_config, _C._xla_set_enable_alias_with_buffer_donor_config, True
+        ),
+        # Setting the seed parts the traced random operators from the user's pending ones.
+        _switched(lambda: get_seed(device), lambda seed: set_seed(seed, device), 0),
+    ):
+        yield
+
+
+class NoHostReads(TorchDispatchMode):
+    """Raises `HostRead` wherever torch_xla would fall back to the CPU, however deep inside a kernel."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = tree_leaves((args, kwargs))
+        devices = [leaf.device if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        if not any(isinstance(device, torch.device) and device.type == "xla" for device in devices):
+            if op is not aten._to_cpu.default:
+                return op(*args, **kwargs)
+        key = resolve_key(op, _Key.XLA)
+        if _reads_values(op, args, kwargs) or not op.has_kernel_for_dispatch_key(key):
+            raise HostRead
+        with self:
+            return op._op_dk(key, *args, **kwargs)
+
+
+def _reads_values(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if op is aten._to_copy.default:
+        return bool(kwargs.get("device") and kwargs["device"].type != "xla")
+    if op in (aten.copy_.default, aten.copy.default):
+        return not args[0].is_xla
+    return op in (aten._to_cpu.default, aten._local_scalar_dense.default)
+
+
+def promoted_dtype(*operands: Any) -> torch.dtype:
+    return elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
+
+
+def hint(size: int | torch.SymInt | torch.SymFloat | torch.SymBool, otherwise: int) -> Any:
+    """A symbolic number's value in the example call, read without adding a guard."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr.xreplace(size.node.shape_env.var_to_val)
+    return size.node.pytype(expression.subs(dict.fromkeys(expression.free_symbols, otherwise)))
+
+
+def decompose_before_autograd(*ops: OpOverload) -> None:
+    """While a graph is traced, use torch's decompositions in place of torch_xla's autograd kernels."""
+    for op, decomposition in get_decompositions(ops).items():
+        if _Key.AutogradXLA not in op.py_kernels:
+            op.py_impl(_Key.AutogradXLA)(decomposition)
+
+
+def run_aot_autograd(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compile_graph: Callable[[fx.GraphModule], Callable[..., Any]],
+    decompositions: Mapping[OpOverload, Callable[..., Any]],
+    joint_pass: Callable[[fx.GraphModule], None],
+) -> Callable[..., Any]:
+    """Run AOTAutograd. `joint_pass` edits a training graph before it is cut into forward and backward."""
+
+    def compile_boxed(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+        run = compile_graph(graph)
+
+        def boxed(args: list[Any]) -> Any:
+            return run(*args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    def cut(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        joint_pass(joint)
+        # A view of an xla tensor is a copy, so saving one costs time and memory.
+        with functorch_config.patch(recompute_views=True):
+            return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+    backend = aot_autograd(
+        fw_compiler=compile_boxed,
+        decompositions=dict(decompositions),
+        partition_fn=cut,
+        keep_inference_input_mutations=True,
+    )
+    return backend(module, example_inputs)

@@ -1,0 +1,85 @@
+"""From Dynamo's graph to ATen, around what tracing does differently on `xla` tensors."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from xla_backend.lazy import _torch_xla
+from xla_backend.nodes import all_nodes
+from xla_backend.pipeline import Decompositions
+
+aten = torch.ops.aten
+
+
+def allow_symbolic_norms() -> None:
+    """torch_xla's layer and group norms reject symbolic sizes inside Dynamo, before any backend is asked."""
+    _torch_xla.decompose_before_autograd(aten.native_layer_norm.default, aten.native_group_norm.default)
+
+
+def trace_to_aten(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compile_graph: Callable[[fx.GraphModule], Callable[..., Any]],
+    decompositions: Decompositions,
+) -> Callable[..., Any]:
+    for node in all_nodes(module):
+        if node.op == "call_function" and node.target in _SUBSTITUTES:
+            node.target = _SUBSTITUTES[node.target]
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            part.recompile()
+    return _torch_xla.run_aot_autograd(module, example_inputs, compile_graph, decompositions, _save_random_results)
+
+
+def _save_random_results(joint: fx.GraphModule) -> None:
+    """Activation checkpointing cannot rewind an xla device's generator, so the backward pass reuses what was drawn."""
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for result in (node, *(user for user in node.users if user.target is operator.getitem)):
+                result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _max_pool(with_indices: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
+    """torch_xla's own autograd function hides the pooling in private operators that have no CPU kernel."""
+
+    def max_pool(*args: Any, **kwargs: Any) -> Tensor:
+        return with_indices(*args, **kwargs)[0]
+
+    return max_pool
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Keep plain inference whole for its rule. On `xla` tensors torch always expands attention into its parts."""
+    tensors = (query, key, value)
+    if (
+        attn_mask is None
+        and not dropout_p
+        and not options.get("enable_gqa")
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and not torch.is_autocast_enabled("xla")
+        and all(tensor.is_xla and tensor.ndim == 4 and tensor.numel() for tensor in tensors)
+        and (query.shape[:2], query.shape[3], key.shape) == (key.shape[:2], key.shape[3], value.shape)
+    ):
+        whole = aten._scaled_dot_product_flash_attention_for_cpu
+        return whole(*tensors, 0.0, is_causal, scale=options.get("scale"))[0].contiguous()  # type: ignore[no-any-return]
+    return F.scaled_dot_product_attention(*tensors, attn_mask, dropout_p, is_causal, **options)
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys((F.max_pool2d, torch.max_pool2d), _max_pool(F.max_pool2d_with_indices)),
+    **dict.fromkeys((F.max_pool3d, torch.max_pool3d), _max_pool(F.max_pool3d_with_indices)),
+    F.scaled_dot_product_attention: _attention,
+}

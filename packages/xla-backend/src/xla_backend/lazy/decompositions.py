@@ -1,0 +1,29 @@
+"""The operators that torch expresses in simpler ones, where torch_xla's lowering is sound."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from xla_backend._torch import OpOverload, core_aten_decompositions, get_decompositions
+from xla_backend.lazy.rules import RULES
+from xla_backend.rewrites.foreach import foreach_decompositions
+
+aten = torch.ops.aten
+
+_BEYOND_CORE = (
+    "_adaptive_avg_pool2d _addmm_activation _native_batch_norm_legit _native_batch_norm_legit_functional "
+    "_native_batch_norm_legit_no_training addmv bucketize diagonal_scatter dist dot elu glu grid_sampler_2d hardtanh "
+    "leaky_relu linalg_vector_norm narrow_copy native_batch_norm native_group_norm native_layer_norm new_empty_strided "
+    "norm permute_copy reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
+    "replication_pad3d tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d "
+    "upsample_trilinear3d view_copy"
+)
+
+
+@functools.cache
+def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    beyond_core = get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
+    candidates = {**core_aten_decompositions(), **beyond_core, **foreach_decompositions()}
+    return {op: decomposition for op, decomposition in candidates.items() if op not in RULES}

@@ -1,0 +1,44 @@
+"""Calls that torch_xla traces without complaint, and then answers differently from eager."""
+
+import torch
+from torch import fx
+
+from xla_backend.nodes import is_view, tensors_at, tensors_in
+
+aten = torch.ops.aten
+
+_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+}
+_FAULTY = {
+    "torch_xla's lowering does not check its indices": (
+        "_embedding_bag _embedding_bag_backward _embedding_bag_forward_only max_unpool2d max_unpool3d put"
+    ),
+    "torch_xla's factorisation differs from eager's in signs and in the errors that it reports": (
+        "_linalg_eigh _linalg_slogdet _linalg_svd cholesky linalg_inv_ex linalg_pinv triangular_solve"
+    ),
+}
+_REASONS = {getattr(aten, name): reason for reason, names in _FAULTY.items() for name in names.split()}
+_TAKE_COMPLEX = {getattr(aten, name) for name in "_to_copy add cat clone div full mul neg sub sum where".split()}
+_TAKE_EMPTY = {aten.cat, aten.full_like, aten.slice_scatter}
+
+
+def known_fault(node: fx.Node) -> str | None:
+    packet, tensors = node.target.overloadpacket, tensors_at(node)  # type: ignore[union-attr]
+    if reason := _REASONS.get(packet):
+        return reason
+    if foreign := {tensor.dtype for tensor in tensors} - _DTYPES:
+        return f"torch_xla cannot compute in {foreign.pop()}"
+    if node.target.namespace != "aten" and node.target.namespace != "prims":  # type: ignore[union-attr]
+        return None
+    if any(tensor.is_complex() for tensor in tensors) and not (is_view(node) or packet in _TAKE_COMPLEX):
+        return "torch_xla's lowering is unreliable for complex numbers"
+    makes_nothing = isinstance(node.meta["val"], torch.Tensor) and _is_empty(node.meta["val"])
+    if any(map(_is_empty, tensors_in(node.all_input_nodes))) and not (makes_nothing or packet in _TAKE_EMPTY):
+        return "torch_xla's lowering is unreliable for empty tensors"
+    return None
+
+
+def _is_empty(tensor: torch.Tensor) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in tensor.shape)

@@ -1,0 +1,120 @@
+"""Elementwise operators. torch_xla promotes types by rules of its own, so operands reach it in one type."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_backend.lazy import _torch_xla
+from xla_backend.lazy.rules.context import Context, aten, opmath, ops_named, rule
+
+_ARITHMETIC = (
+    "acos acosh add asin asinh atan atan2 atanh clamp cos cosh erf erfc erfinv exp expm1 gelu log log10 log1p log2 "
+    "maximum minimum mul neg reciprocal relu rsqrt sigmoid sin sinh sqrt sub tan tanh"
+)
+
+
+def _promote(ctx: Context, operand: Any, dtype: torch.dtype) -> Any:
+    """A tensor of the type that eager computes `dtype` in. Numbers and 0-d tensors keep their full precision."""
+    wide = torch.uint8 if dtype == torch.bool else opmath(dtype)
+    if isinstance(operand, Tensor):
+        return (operand.to(dtype) if operand.ndim or dtype == torch.bool else operand).to(wide)
+    if isinstance(operand, int) and not (wide.is_floating_point or wide.is_complex):
+        return ctx.full((), int(operand), torch.int64).to(wide)
+    return ctx.full((), operand, wide) if isinstance(operand, int | float | complex) else operand
+
+
+def _on_tensors(ctx: Context) -> Any:
+    return ctx.node.target.overloadpacket  # type: ignore[union-attr]
+
+
+@rule(*ops_named(_ARITHMETIC))
+def _arithmetic(ctx: Context, *operands: Any, alpha: Any = 1, **options: Any) -> Any:
+    promoted = [_promote(ctx, operand, ctx.dtype) for operand in operands]
+    if _on_tensors(ctx) in (aten.add, aten.sub):
+        first, second, alpha = (*promoted[:2], operands[2] if len(operands) > 2 else alpha)
+        promoted = [first, second if alpha == 1 else second * _promote(ctx, alpha, ctx.dtype)]
+    return _on_tensors(ctx)(*promoted, **options)
+
+
+@rule(*ops_named("bitwise_and bitwise_or bitwise_xor"))
+def _bitwise(ctx: Context, left: Any, right: Any) -> Any:
+    return _on_tensors(ctx)(*(_promote(ctx, operand, ctx.dtype) for operand in (left, right)))
+
+
+@rule(*ops_named("eq ne lt le gt ge"))
+def _compare(ctx: Context, left: Any, right: Any) -> Any:
+    dtype = _torch_xla.promoted_dtype(left, right)
+    return _on_tensors(ctx)(*(_promote(ctx, operand, dtype).to(dtype) for operand in (left, right)))
+
+
+@rule(*ops_named("logical_and logical_not logical_or logical_xor"))
+def _logical(ctx: Context, *operands: Tensor) -> Any:
+    return ctx.native(*(operand.bool() for operand in operands))
+
+
+@rule(*ops_named("abs ceil floor sign trunc"), aten.round.default)
+def _identity_on_some_integers(ctx: Context, x: Tensor) -> Any:
+    if x.is_floating_point() or (x.dtype.is_signed and _on_tensors(ctx) in (aten.abs, aten.sign)):
+        return ctx.native(x)
+    return x != 0 if _on_tensors(ctx) is aten.sign else x
+
+
+@rule(aten.where.self)
+def _where(ctx: Context, condition: Tensor, chosen: Tensor, other: Tensor) -> Any:
+    return ctx.native(condition.bool(), chosen.to(ctx.dtype), other.to(ctx.dtype))
+
+
+@rule(aten.pow)
+def _pow(ctx: Context, base: Any, exponent: Any) -> Any:
+    base = _promote(ctx, base, ctx.dtype)
+    if not isinstance(exponent, Tensor) and exponent in (0.5, -0.5):
+        return base.sqrt() if exponent > 0 else base.rsqrt()
+    return torch.pow(base, _promote(ctx, exponent, ctx.dtype))
+
+
+def _divide(ctx: Context, left: Any, right: Any) -> tuple[Tensor, Tensor]:
+    """Both operands, with an integer divisor checked and a constant one hidden: XLA would use its rounded reciprocal."""
+    dividend, divisor = _promote(ctx, left, ctx.dtype), _promote(ctx, right, ctx.dtype)
+    if ctx.dtype.is_floating_point:
+        return dividend, _torch_xla.barrier(divisor) if divisor.numel() == 1 else divisor
+    if isinstance(right, Tensor) or right == 0:
+        ctx.forbid(divisor == 0, RuntimeError, "ZeroDivisionError")
+    return dividend, divisor
+
+
+def _differ_in_sign(remainder: Tensor, divisor: Tensor) -> Tensor:
+    return (remainder != 0) & ((remainder < 0) != (divisor < 0))
+
+
+@rule(aten.fmod)
+def _fmod(ctx: Context, left: Any, right: Any) -> Tensor:
+    return torch.fmod(*_divide(ctx, left, right))
+
+
+@rule(aten.remainder)
+def _remainder(ctx: Context, left: Any, right: Any) -> Tensor:
+    dividend, divisor = _divide(ctx, left, right)
+    remainder = torch.fmod(dividend, divisor)
+    return torch.where(_differ_in_sign(remainder, divisor), remainder + divisor, remainder)
+
+
+@rule(aten.div)
+def _div(ctx: Context, left: Any, right: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return _promote(ctx, left, ctx.dtype) / _promote(ctx, right, ctx.dtype)
+    dividend, divisor = _divide(ctx, left, right)
+    if not ctx.dtype.is_floating_point:
+        quotient = _torch_xla.integer_quotient(*torch.broadcast_tensors(dividend, divisor))
+        overshoots = _differ_in_sign(torch.fmod(dividend, divisor), divisor)
+        return quotient if rounding_mode == "trunc" else quotient - overshoots.to(quotient.dtype)
+    if rounding_mode == "trunc":
+        return (dividend / divisor).to(ctx.dtype).trunc()
+    remainder = torch.fmod(dividend, divisor)
+    quotient = (dividend - remainder) / divisor - _differ_in_sign(remainder, divisor).to(dividend.dtype)
+    return torch.where(divisor == 0, dividend / divisor, quotient.round())
+
+
+@rule(aten.floor_divide)
+def _floor_divide(ctx: Context, left: Any, right: Any) -> Any:
+    return _div(ctx, left, right, "floor")

@@ -1,0 +1,103 @@
+"""Making, copying and rearranging tensors."""
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch_xla.distributed.spmd as xs
+from torch import Tensor
+
+from xla_backend.lazy import _torch_xla
+from xla_backend.lazy.rules.context import Context, aten, number_of, ops_named, rule
+from xla_backend.nodes import value_of
+
+
+@rule(*ops_named("_to_copy alias clone detach lift_fresh_copy"))
+def _same_values(ctx: Context, x: Tensor, **_options: Any) -> Tensor:
+    return x
+
+
+@rule(aten.copy.default)
+def _copy(ctx: Context, _destination: Tensor, source: Tensor, _non_blocking: bool) -> Tensor:
+    """torch_xla's kernel overwrites the destination."""
+    return source.expand(ctx.shape)
+
+
+@rule(aten.view.default, *ops_named("_unsafe_view squeeze unsqueeze"))
+def _reshape(ctx: Context, x: Tensor, *_args: Any) -> Tensor:
+    return x.reshape(ctx.shape)
+
+
+@rule(*ops_named("empty empty_like empty_permuted empty_strided"))
+def _empty(ctx: Context, *_args: Any, **_options: Any) -> Tensor:
+    return ctx.full(ctx.shape, 0)
+
+
+@rule(aten.full.default, aten.full_like.default, aten.scalar_tensor.default)
+def _full(ctx: Context, *args: Any, **_options: Any) -> Tensor:
+    return ctx.full(ctx.shape, args[-1])
+
+
+@rule(aten.arange)
+def _arange(ctx: Context, *args: Any, **_options: Any) -> Tensor:
+    start, step = args[0] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
+    if not ctx.dtype.is_floating_point:
+        return ctx.iota(ctx.shape[0]) * int(step) + int(start)
+    return ctx.iota(ctx.shape[0]).to(torch.float64 if ctx.on_cpu else torch.float32) * step + start
+
+
+@rule(aten.cat.default)
+def _cat(ctx: Context, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return torch.cat([tensor.to(ctx.dtype) for tensor in tensors if tensor.numel()], dim)
+
+
+@rule(aten.slice_scatter.default)
+def _slice_scatter(ctx: Context, x: Tensor, source: Tensor, dim: int, start: Any, end: Any, step: int) -> Any:
+    start, end, step = slice(start, end, step).indices(x.shape[dim])
+    return ctx.native(x, source.to(x.dtype), dim, start, end, step) if source.numel() else x
+
+
+def _memory_order(ctx: Context) -> list[int]:
+    """The first operand's dimensions as eager lays them out. An xla tensor itself is always contiguous."""
+    fake = value_of(ctx.node.args[0])
+    strides = list(map(number_of, fake.stride()))
+    order = sorted(range(fake.ndim), key=lambda dim: -strides[dim])
+    dense = torch.empty_strided(ctx.shape_of(fake), strides, device="meta").permute(order).is_contiguous()
+    if not dense or number_of(fake.storage_offset()):
+        raise NotImplementedError("its operand leaves gaps in memory")
+    return order
+
+
+def _addresses(ctx: Context, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
+    addresses = ctx.full((), offset or 0, torch.int64)
+    for length, step in zip(size, stride, strict=True):
+        addresses = addresses.unsqueeze(-1) + ctx.iota(length) * step
+    return addresses.flatten()
+
+
+@rule(aten.as_strided.default, aten.as_strided_copy.default)
+def _as_strided(ctx: Context, x: Tensor, size: list[int], stride: list[int], offset: int | None) -> Tensor:
+    memory, wanted = x.permute(_memory_order(ctx)).flatten(), torch.empty_strided(size, stride, device="meta")
+    order = sorted(range(len(size)), key=lambda dim: -stride[dim])
+    if not wanted.permute(order).is_contiguous():
+        return memory.index_select(0, _addresses(ctx, size, stride, offset)).reshape(size)
+    block = memory.narrow(0, offset or 0, wanted.numel()).reshape([size[dim] for dim in order])
+    return block.permute([order.index(dim) for dim in range(len(order))])
+
+
+@rule(aten.as_strided_scatter.default)
+def _as_strided_scatter(ctx: Context, x: Tensor, source: Tensor, *view: Any) -> Tensor:
+    order = _memory_order(ctx)
+    laid_out = x.permute(order)
+    memory = laid_out.flatten().index_put([_addresses(ctx, *view)], source.to(x.dtype).flatten())
+    return memory.reshape(laid_out.shape).permute([order.index(dim) for dim in range(x.ndim)])
+
+
+@rule(torch.ops.xla.dynamo_mark_sharding.default)
+def _mark_sharding(ctx: Context, x: Tensor, devices: list[int], shape: list[int], axes: str, spec: str) -> Tensor:
+    """torch_xla's kernel would move the data, which a placeholder lacks."""
+    marked = x.clone()
+    mesh = xs.Mesh(devices, tuple(shape), ast.literal_eval(axes))
+    _torch_xla.annotate_sharding(marked, mesh.get_op_sharding(ast.literal_eval(spec)))
+    return marked

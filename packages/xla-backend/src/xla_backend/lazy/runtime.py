@@ -1,0 +1,49 @@
+"""The `Runtime` protocol on torch_xla."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch_xla.runtime as xr
+from torch import Tensor, fx
+from torch.utils.weak import WeakIdKeyDictionary
+
+from xla_backend.lazy import _torch_xla
+from xla_backend.lazy.executable import LazyExecutable, Variant
+from xla_backend.lazy.support import Prober
+from xla_backend.runtime import Executable, Program
+
+
+class LazyRuntime:
+    def __init__(self, device: torch.device) -> None:
+        self._prober = Prober(device)
+        self._shardings: dict[str, Any] = {}
+        # torch_xla marks a buffer, and an update replaces it. The tensor stays a donor.
+        self._donors = WeakIdKeyDictionary()
+
+    def refusal(self, node: fx.Node) -> str | None:
+        return self._prober.refusal(node)
+
+    def variant(self, tensors: Sequence[Tensor]) -> Variant:
+        on_device = [tensor for tensor in tensors if tensor.is_xla]
+        donors: tuple[int, ...] = ()
+        if self._donors or any(map(_torch_xla.is_donor, on_device)):
+            self._donors.update(dict.fromkeys(filter(_torch_xla.is_donor, on_device)))
+            donors = tuple(position for position, tensor in enumerate(tensors) if tensor in self._donors)
+        return Variant(donors, self._shardings_of(on_device) if xr.is_spmd() else ())
+
+    def compile(self, program: Program) -> Executable:
+        if program.compiler_options:
+            warnings.warn("torch_xla ignores compiler_options. Give it XLA's flags in XLA_FLAGS.", stacklevel=2)
+        return LazyExecutable(program)
+
+    def _shardings_of(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        """One object for each distinct sharding, so that keys can compare them by identity."""
+        _torch_xla.materialise(tensors)  # Only its execution decides how a pending tensor is sharded.
+        texts = _torch_xla.sharding_texts(tensors)
+        for text, tensor in zip(texts, tensors, strict=True):
+            if text not in self._shardings:
+                is_split = text not in ("", "{replicated}", "{unknown}")
+                self._shardings[text] = _torch_xla.sharding_of(tensor) if is_split else None
+        return tuple(map(self._shardings.__getitem__, texts))
