@@ -21,8 +21,9 @@ class Target:
     """What a program is lowered for."""
 
     platform: str = "cpu"
-    matmul_precision: lax.Precision = lax.Precision.HIGHEST
-    conv_precision: lax.Precision = lax.Precision.HIGHEST
+    # On the CPU the default is already full precision, and asking for more selects a far slower matrix-vector kernel.
+    matmul_precision: lax.Precision = lax.Precision.DEFAULT
+    conv_precision: lax.Precision = lax.Precision.DEFAULT
 
 
 class RandomStream:

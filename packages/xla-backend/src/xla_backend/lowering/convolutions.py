@@ -1,8 +1,10 @@
 """Ways to convolve a channels-last array, and the choice among them."""
 
 import functools
+import math
 import operator
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from xla_backend.lowering.context import Context
@@ -18,6 +20,8 @@ def convolve(ctx: Context, x: Array, weight: Array, window: Window, groups: int)
             return _depthwise(x, weight, window)
         if groups == 1 and window.area == 1:
             return _pointwise(ctx, x, weight, window)
+        if groups == 1 and window.area <= 27 and x.shape[0] * math.prod(window.positions) <= weight.shape[0]:
+            return _patches(ctx, x, weight, window)
         x, weight = widen(x), widen(weight)
     return _native(ctx, x, weight, window, groups)
 
@@ -41,3 +45,9 @@ def _pointwise(ctx: Context, x: Array, weight: Array, window: Window) -> Array:
     (pixels,) = window.taps(x)
     product = contract(ctx, pixels.reshape(-1, x.shape[-1]), weight.reshape(weight.shape[:2]), 1, 1)
     return product.reshape(*pixels.shape[:-1], -1)
+
+
+def _patches(ctx: Context, x: Array, weight: Array, window: Window) -> Array:
+    patches = jnp.stack(list(window.taps(x)), -1)
+    product = contract(ctx, patches.reshape(-1, weight[0].size), weight.reshape(weight.shape[0], -1), 1, 1)
+    return product.reshape(*patches.shape[:-2], -1)

@@ -8,6 +8,9 @@ from jax import Array, lax
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, opmath
 
+_FEW = 128
+_BIG = 2**15
+
 
 def contract(ctx: Context, left: Array, right: Array, left_axis: int, right_axis: int, batch: int = 0) -> Array:
     """One `dot_general` over leading batch dimensions, which accumulates half precision in float32."""
@@ -19,13 +22,34 @@ def contract(ctx: Context, left: Array, right: Array, left_axis: int, right_axis
 
 
 def matmul(ctx: Context, left: Array, right: Array) -> Array:
-    """`left @ right` for equal ranks, reading a transposed right operand where it lies."""
-    batch = left.ndim - 2
-    order = ctx.layouts.order(right)
-    is_transposed = order.index(batch) > order.index(batch + 1)
-    if is_transposed:
-        right = ctx.layouts.permute(right, (*range(batch), batch + 1, batch))
-    right_axis = -1 if is_transposed else -2
-    if not batch and left.shape[0] == 1:
-        return contract(ctx, right, left[0], right_axis, 0)[None]
-    return contract(ctx, left, right, -1, right_axis, batch)
+    """`left @ right` for equal ranks.
+
+    On the CPU, XLA reads its left operand by rows where it lies, and repacks the right one on every call.
+    So a large weight goes on the left of a few rows, and the result is left transposed.
+    """
+    rows, depth, columns = *left.shape[-2:], right.shape[-1]
+    if not ctx.on_cpu:
+        return _product(ctx, left, right)
+    if rows == 1 and left.ndim == 2:
+        if left.dtype == opmath(left.dtype):
+            matrix, axis = (_flip(ctx, right), 1) if _is_flipped(ctx, right) else (right, 0)
+            return contract(ctx, matrix, left[0], axis, 0)[None]
+        # XLA has a fast half-precision kernel for two rows, and none for one.
+        return _product(ctx, lax.concatenate([left, left], 0), right)[:1]
+    if _is_flipped(ctx, right) and rows <= min(_FEW, columns) and depth * columns >= _BIG:
+        return _flip(ctx, lax.optimization_barrier(_product(ctx, _flip(ctx, right), _flip(ctx, left))))
+    return _product(ctx, left, right)
+
+
+def _product(ctx: Context, left: Array, right: Array) -> Array:
+    right, axis = (_flip(ctx, right), -1) if _is_flipped(ctx, right) else (right, -2)
+    return contract(ctx, left, right, -1, axis, left.ndim - 2)
+
+
+def _flip(ctx: Context, matrix: Array) -> Array:
+    return ctx.layouts.permute(matrix, (*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2))
+
+
+def _is_flipped(ctx: Context, matrix: Array) -> bool:
+    order = ctx.layouts.order(matrix)
+    return order.index(matrix.ndim - 2) > order.index(matrix.ndim - 1)

@@ -18,6 +18,13 @@ from xla_backend.lowering.stablehlo import NARROW_FLOATS
 from xla_backend.runtime import RunEagerly
 
 _ALIGNMENT = 64
+_FLAGS = {
+    # XLA stops at 256 bits by default, which halves the speed of arithmetic on a processor that has AVX-512.
+    "xla_cpu_prefer_vector_width": 512,
+    # The default order keeps far more buffers alive, and every page of a large workspace faults on every call.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    **({"xla_cpu_ftz": False} if _jax.CAN_KEEP_DENORMALS else {}),
+}
 
 
 class CpuDevice:
@@ -42,7 +49,7 @@ class CpuDevice:
             alignment=_ALIGNMENT,
             as_integers=NARROW_FLOATS,
         )
-        self.flags = {"xla_cpu_ftz": False} if _jax.CAN_KEEP_DENORMALS else {}
+        self.flags = _FLAGS
         self._forked = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._abandon)

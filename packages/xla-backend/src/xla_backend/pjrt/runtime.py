@@ -50,4 +50,4 @@ def _lower(program: Program, device: CpuDevice) -> jax.stages.Lowered:
 
 
 def _flags(program: Program, device: CpuDevice) -> dict[str, Any]:
-    return {**_FLAGS, **device.flags, **program.compiler_options}
+    return {**device.flags, **_FLAGS, **program.compiler_options}
