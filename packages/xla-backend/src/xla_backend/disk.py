@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import operator
 import os
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from xla_shapecache import DiskCache, fingerprint
 
 from xla_backend.counters import live
 from xla_backend.nodes import tensors_in
-from xla_backend.options import Options
+from xla_backend.options import CACHE_DIR_VARIABLE, Options, default_cache_dir
 from xla_backend.runtime import Executable, Persistent, Program, Runtime
 
 log = logging.getLogger(__name__)
@@ -22,44 +23,68 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 2 * 2**30
 
 
-def open_cache(folder: str | os.PathLike[str]) -> DiskCache:
-    return DiskCache(Path(folder).expanduser(), MAX_BYTES)
+def disk_cache(folder: str | os.PathLike[str] | None = None) -> DiskCache:
+    """The disk tier in `folder`, or in the default one: `entries()` lists it, and `clear()` empties it."""
+    if not (folder := folder or default_cache_dir()):
+        raise ValueError(f"An empty {CACHE_DIR_VARIABLE} has turned the disk cache off. Name a folder to look in.")
+    return _open(Path(folder).expanduser().absolute())
+
+
+@functools.lru_cache(16)
+def _open(folder: Path) -> DiskCache:
+    """One for each folder, so that its trouble is warned of once."""
+    return DiskCache(folder, MAX_BYTES)
 
 
 def compile_or_load(runtime: Runtime, program: Program, options: Options) -> Executable:
     """The program's executable: from disk if it is there, else compiled and saved."""
-    compiled: list[Executable] = []
+    if not options.cache_dir or not isinstance(runtime, Persistent) or not (key := program_key(runtime, program)):
+        return _compile(runtime, program)
+    cache, compiled = disk_cache(options.cache_dir), []
 
-    def compile_now() -> Executable:
-        compiled.append(runtime.compile(program))
-        live.compiles += 1
-        return compiled[0]
+    def compile_and_serialize() -> bytes | None:
+        compiled.append(_compile(runtime, program))
+        try:
+            return runtime.serialize(compiled[0])
+        except Exception as error:
+            log.warning("%s cannot be kept on disk: %s", program.name, error)
+            return None
 
-    if not options.cache_dir or not isinstance(runtime, Persistent):
-        return compile_now()
-    cache, key = open_cache(options.cache_dir), program_key(runtime, program)
-    data = cache.get_or_create(key, lambda: runtime.serialize(compile_now()))
+    data = cache.get_or_create(key, compile_and_serialize)
     if compiled:
         return compiled[0]
     assert data is not None
     try:
         executable = runtime.deserialize(program, data)
-    except (RuntimeError, ValueError) as error:
-        log.warning("Discarding the cache entry of %s, which does not load: %s", program.name, error)
+    except Exception as error:
+        log.warning("Replacing the cache entry of %s, which does not load: %s", program.name, error)
         cache.discard(key)
-        return compile_now()
+        if data := compile_and_serialize():
+            cache.put(key, data)
+        return compiled[0]
     live.disk_hits += 1
     return executable
 
 
-def program_key(runtime: Persistent, program: Program) -> str:
+def _compile(runtime: Runtime, program: Program) -> Executable:
+    executable = runtime.compile(program)
+    live.compiles += 1
+    return executable
+
+
+def program_key(runtime: Persistent, program: Program) -> str | None:
+    """None if the program holds an object known only by its address, which another process may give to another."""
+    graph, variant = _graph_text(program.module), repr(program.variant)
+    if " at 0x" in graph + variant:
+        return None
     return fingerprint(
-        graph=_graph_text(program.module),
-        variant=repr(program.variant),
+        graph=graph,
+        variant=variant,
         compiler_options=repr(sorted(program.compiler_options.items())),
         runtime=f"{type(runtime).__module__}.{type(runtime).__qualname__} {runtime.fingerprint(program)}",
         backend=_source_digest(),
-        torch=torch.__version__,
+        # The default dtype decides the precision in which an integer tensor meets a float.
+        torch=f"{torch.__version__} {torch.get_default_dtype()}",
     )
 
 
@@ -69,13 +94,19 @@ def _graph_text(module: fx.GraphModule) -> str:
     lines = []
     for node in positions:
         if node.op == "get_attr":
-            operation = f"{{{_graph_text(module.get_submodule(node.target))}}}"  # type: ignore[arg-type]
+            operation = _attribute_text(operator.attrgetter(str(node.target))(module))
         else:
             operation = op_name(node) if node.op == "call_function" else node.op
         arguments: Any = fx.node.map_arg((node.args, node.kwargs), positions.__getitem__)
         types = [(t.dtype, tuple(t.shape), t.stride(), t.device) for t in tensors_in(node)]
         lines.append(f"{operation} {arguments} {types}")
     return "\n".join(lines)
+
+
+def _attribute_text(attribute: object) -> str:
+    if isinstance(attribute, fx.GraphModule):
+        return f"{{{_graph_text(attribute)}}}"
+    return repr(attribute.tolist() if isinstance(attribute, torch.Tensor) else attribute)
 
 
 class _Edge(int):

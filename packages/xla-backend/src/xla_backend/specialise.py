@@ -1,15 +1,16 @@
 """A partition with symbolic sizes, and the static graph that it becomes at each shape."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch import fx
 
-from xla_backend._torch import evaluate, fake_tensor, lazy_module
-from xla_backend.nodes import all_nodes, is_scalar
-from xla_backend.symbols import TensorType, frozen_value, symbols_of
+from xla_backend._torch import fake_tensor, lazy_module
+from xla_backend.nodes import all_nodes, arguments, is_scalar
+from xla_backend.symbols import TensorType, Valuation, frozen_value, symbol_names, symbols_of
 
 
 class Template:
@@ -22,6 +23,9 @@ class Template:
         self.scalar_inputs = [node for node in self.inputs if is_scalar(node)]
         # Symbols that a subgraph makes for itself, such as a loop's counter, never leave it.
         self.symbols = sorted(set().union(*map(symbols_of, module.graph.nodes)), key=str)
+        names = symbol_names(module.graph) if self.symbols else {}
+        self.random_node = next(filter(_is_random, self.values), None)
+        self.names = {symbol: names.get(symbol, str(symbol)) for symbol in self.symbols}
 
     def arguments(self, scalars: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
         """The arguments of `module`, in its own order."""
@@ -31,17 +35,27 @@ class Template:
     def sizes(self, scalars: Sequence[Any]) -> dict[sympy.Symbol, Any]:
         return dict(zip(self.symbols, scalars[len(self.scalar_inputs) :], strict=True))
 
+    def changes(self, earlier: Sequence[Any], scalars: Sequence[Any]) -> str:
+        """How two calls' sizes differ, in the user's terms."""
+        old, new = self.sizes(earlier), self.sizes(scalars)
+        changed = (symbol for symbol in self.symbols if old[symbol] != new[symbol])
+        return ", ".join(f"{self.names[symbol]} changed from {old[symbol]} to {new[symbol]}" for symbol in changed)
+
     def specialise(self, scalars: Sequence[Any]) -> fx.GraphModule:
         """A graph of tensors alone, with every size a plain int."""
         if not scalars and not any(map(is_scalar, self.module.graph.nodes)):
             return self.module
-        given = dict(zip(self.scalar_inputs, scalars, strict=False))
-        return self._fixed(self.module, given, _fixer(self.sizes(scalars)))
+        return self.copy_at(scalars)[0]
 
-    def _fixed(self, module: fx.GraphModule, given: Mapping[fx.Node, Any], fix: Callable[[Any], Any]) -> fx.GraphModule:
-        graph, copies, subgraphs = fx.Graph(), dict(given), {}
+    def copy_at(self, scalars: Sequence[Any]) -> tuple[fx.GraphModule, dict[fx.Node, Any]]:
+        """A specialised graph that is free to edit, and what each of the template's nodes became in it."""
+        copies = dict(zip(self.scalar_inputs, scalars, strict=False))
+        return self._fixed(self.module, copies, _fixer(Valuation(self.sizes(scalars)))), copies
+
+    def _fixed(self, module: fx.GraphModule, copies: dict[fx.Node, Any], fix: Callable[[Any], Any]) -> fx.GraphModule:
+        graph, subgraphs = fx.Graph(), {}
         for node in module.graph.nodes:
-            if node in given:
+            if node in copies:
                 continue
             value = fix(self.values[node])
             if isinstance(value, int | float) and node.op != "placeholder":
@@ -56,14 +70,14 @@ class Template:
         return lazy_module(subgraphs, graph)
 
 
-def _fixer(sizes: Mapping[sympy.Symbol, Any]) -> Callable[[Any], Any]:
-    """A function that turns a frozen value into numbers and static fake tensors."""
+def _is_random(node: fx.Node) -> bool:
+    # Attention is tagged as random even where it drops nothing.
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and arguments(node).get("dropout_p") != 0
 
-    @functools.cache
-    def number(expression: Any) -> Any:
-        if isinstance(expression, sympy.Basic) and expression.free_symbols <= sizes.keys():
-            return evaluate(expression, sizes)
-        return expression
+
+def _fixer(number: Valuation) -> Callable[[Any], Any]:
+    """A function that turns a frozen value into numbers and static fake tensors."""
 
     @functools.cache
     def tensor(kind: TensorType) -> Any:
@@ -75,6 +89,6 @@ def _fixer(sizes: Mapping[sympy.Symbol, Any]) -> Callable[[Any], Any]:
             return tensor(value)
         if isinstance(value, list):
             return list(map(fix, value))
-        return number(value) if isinstance(value, sympy.Basic) else value
+        return number(value)
 
     return fix

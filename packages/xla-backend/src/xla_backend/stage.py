@@ -1,34 +1,54 @@
 """One partition at run time: find or compile the executable for this call's shape, and run it."""
 
+import functools
 import logging
 import time
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch import fx
 from xla_shapecache import ShapeCache
 
 from xla_backend.counters import live
 from xla_backend.disk import compile_or_load
 from xla_backend.errors import FallbackError, FallbackWarning
 from xla_backend.options import Options
-from xla_backend.runtime import Executable, Program, RunEagerly, Runtime, Varying
+from xla_backend.padding import Fitting
+from xla_backend.runtime import Executable, Persistent, Program, RunEagerly, Runtime, Varying
+from xla_backend.shapes import Bucketing, FirstFew, Recurrences
 from xla_backend.specialise import Template
 
 log = logging.getLogger(__name__)
 
+_MAX_QUEUED = 4
+_NOT_THE_PROGRAMS_FAULT = (RunEagerly, MemoryError, torch.OutOfMemoryError)
+
 _stages: "weakref.WeakSet[Stage]" = weakref.WeakSet()
+
+being_warmed: "ContextVar[dict[Stage, None] | None]" = ContextVar("being_warmed", default=None)
+"""While this is set, no compile is put off, and each stage that meets a new shape enters itself."""
 
 
 def clear_caches() -> None:
     """Free every executable and borrowed buffer. The disk tier stays."""
     for stage in list(_stages):
-        stage.executables.clear()
+        stage.clear()
+
+
+def wait_for_compiles() -> None:
+    """Return once every compile that was left to the background has finished."""
+    for stage in list(_stages):
+        stage.executables.wait()
 
 
 class Stage:
+    """The first few shapes are compiled exactly. Later ones go to buckets, or else run in eager until they recur."""
+
     def __init__(self, name: str, template: Template, runtime: Runtime, device: torch.device, options: Options) -> None:
         self.name = name
         self.template = template
@@ -39,8 +59,20 @@ class Stage:
         self._variant = runtime.variant if isinstance(runtime, Varying) else None
         # As keys, floats go by their text: 0.0 equals -0.0, and NaN equals nothing.
         self._has_floats = any(isinstance(node.meta["val"], torch.SymFloat) for node in template.scalar_inputs)
+        # Only a persistent runtime is known to compile apart from the thread that runs it.
+        # Eager draws other random numbers than XLA, so there the answer would depend on how long a compile took.
+        self._can_postpone = isinstance(runtime, Persistent) and not options.strict and not template.random_node
         self._warned = False
+        self.clear()
         _stages.add(self)
+
+    def clear(self) -> None:
+        self.executables.clear()
+        self.bucketing = Bucketing(self.template, self._runtime, self._device, self._options)
+        self._exact = FirstFew()
+        self._recurrences = Recurrences()
+        self._queued: list[Future[Executable]] = []
+        self._last_compiled: Sequence[Any] | None = None
 
     def run(self, scalars: tuple[Any, ...], tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         variant = self._variant(tensors) if self._variant else None
@@ -48,15 +80,66 @@ class Stage:
         try:
             if executable := self.executables.get(key):
                 live.cache_hits += 1
+                results = executable(tensors)
             else:
-                executable = self.executables.get_or_compile(key, lambda: self._compile(scalars, variant))
-            results = executable(tensors)
+                results = self._run_uncompiled(key, scalars, tensors)
         except RunEagerly as cause:
             reason = str(cause)
         else:
             live.executions += 1
             return results
         return self._run_eagerly(scalars, tensors, reason)
+
+    def compile_buckets(self) -> None:
+        """Have buckets ready for the neighbours of the shapes that were compiled exactly, and use them from now on."""
+        for shape, (scalars, variant) in list(self._exact.admitted.items()):
+            if fitting := self.bucketing.fit(shape, scalars):
+                self._bucket(fitting, scalars, variant)
+                self._exact.close()
+
+    def _run_uncompiled(
+        self, key: tuple[Hashable, Hashable], scalars: tuple[Any, ...], tensors: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        shape, variant = key
+        if (warmed := being_warmed.get()) is not None:
+            warmed[self] = None
+        if not (fitting := self.bucketing.fittings.get(shape)):
+            self.bucketing.observe(scalars, tensors)
+        if not self._exact.admits(shape, (scalars, variant)):
+            if fitting := fitting or self.bucketing.fit(shape, scalars):
+                padded = fitting.pad(tensors)
+                if executable := self._bucket(fitting, scalars, self._variant(padded) if self._variant else None):
+                    return fitting.cut(executable(padded))
+            if self._can_postpone and warmed is None and not torch.are_deterministic_algorithms_enabled():
+                self._postpone(key, scalars)
+                raise RunEagerly(f"its shapes keep changing, and this one is not compiled yet{self._why_no_bucket()}")
+        compile_now = functools.partial(self._compile_exactly, lambda: self._specialise(scalars), variant)
+        return self.executables.get_or_compile(key, compile_now)(tensors)
+
+    def _bucket(self, fitting: Fitting, scalars: tuple[Any, ...], variant: Hashable) -> Executable | None:
+        def compile_now() -> Executable:
+            self._log_change(scalars, "a bucket")
+            return self._compile(fitting.build(), variant)
+
+        key = (fitting.bucket, variant)
+        if executable := self.executables.get(key):
+            live.cache_hits += 1
+            return executable
+        try:
+            return self.executables.get_or_compile(key, compile_now)
+        except _NOT_THE_PROGRAMS_FAULT:
+            raise
+        except Exception as error:
+            self.bucketing.give_up(error)
+            return None
+
+    def _postpone(self, key: tuple[Hashable, Hashable], scalars: tuple[Any, ...]) -> None:
+        self._queued = [future for future in self._queued if not future.done()]
+        if len(self._queued) < _MAX_QUEUED and self._recurrences.is_due(key):
+            # Specialised here: neither fake tensors nor FX may be made beside Dynamo's tracing.
+            module = self._specialise(scalars)
+            compile_later = functools.partial(self._compile_exactly, lambda: module, key[1])
+            self._queued.append(self.executables.compile_in_background(key, compile_later))
 
     def _run_eagerly(
         self, scalars: tuple[Any, ...], tensors: Sequence[torch.Tensor], reason: str
@@ -69,18 +152,33 @@ class Stage:
         live.eager_runs += 1
         return results
 
-    def _compile(self, scalars: tuple[Any, ...], variant: Hashable) -> Executable:
+    def _specialise(self, scalars: tuple[Any, ...]) -> fx.GraphModule:
+        self._log_change(scalars, f"the exact shape{self._why_no_bucket()}")
+        return self.template.specialise(scalars)
+
+    def _why_no_bucket(self) -> str:
+        return f" (no bucket: {refusal})" if (refusal := self.bucketing.refusal) else ""
+
+    def _log_change(self, scalars: tuple[Any, ...], target: str) -> None:
+        earlier, self._last_compiled = self._last_compiled, scalars
+        if earlier is not None and log.isEnabledFor(logging.INFO):
+            change = self.template.changes(earlier, scalars) or "no size changed, but a setting did or it was evicted"
+            log.info("%s compiles again, for %s: %s", self.name, target, change)
+
+    def _compile(self, module: fx.GraphModule, variant: Hashable) -> Executable:
         start = time.perf_counter()
+        program = Program(self.name, module, self._device, self._options.compiler_options, variant)
+        executable = compile_or_load(self._runtime, program, self._options)
+        log.info("%s is ready after %.2f s", self.name, time.perf_counter() - start)
+        return executable
+
+    def _compile_exactly(self, specialise: Callable[[], fx.GraphModule], variant: Hashable) -> Executable:
         try:
-            module = self.template.specialise(scalars)
-            program = Program(self.name, module, self._device, self._options.compiler_options, variant)
-            executable = compile_or_load(self._runtime, program, self._options)
-        except (RunEagerly, MemoryError, torch.OutOfMemoryError):
+            return self._compile(specialise(), variant)
+        except _NOT_THE_PROGRAMS_FAULT:
             raise
         except Exception as error:
             return self._reject(error)
-        log.info("%s is ready for sizes %s after %.2f s", self.name, scalars, time.perf_counter() - start)
-        return executable
 
     def _reject(self, error: Exception) -> Executable:
         """The stand-in for an executable that XLA refused to make, so that it is not asked again."""

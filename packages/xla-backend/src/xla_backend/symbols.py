@@ -1,16 +1,20 @@
 """Symbolic sizes, and where a running graph can read each of them."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch import fx
 
-from xla_backend._torch import is_unbacked, tree_leaves
+from xla_backend._torch import evaluate, fake_mode_of, is_unbacked, tree_leaves
 from xla_backend.nodes import SYMBOLIC, is_scalar, is_view
 
 aten = torch.ops.aten
+
+_LOCAL = re.compile(r"\b[LG]\['(\w+)'\]")
 
 
 def expression_of(number: Any) -> Any:
@@ -19,6 +23,39 @@ def expression_of(number: Any) -> Any:
 
 def free_symbols(*numbers: Any) -> set[sympy.Symbol]:
     return {symbol for number in numbers for symbol in getattr(expression_of(number), "free_symbols", ())}
+
+
+def symbol_names(graph: fx.Graph) -> dict[sympy.Symbol, str]:
+    """Where the user's function got each symbol, such as `x.size()[1]`."""
+    sources = getattr(fake_mode_of(graph).shape_env, "var_to_sources", {})
+    names = {symbol: found[0].name for symbol, found in sources.items() if found}
+    # `name` is a method in torch 2.9.
+    return {symbol: _LOCAL.sub(r"\1", name() if callable(name) else name) for symbol, name in names.items()}
+
+
+class Valuation:
+    """Evaluates expressions at one value for each symbol. Anything else passes through."""
+
+    def __init__(self, symbols: Mapping[sympy.Symbol, Any]) -> None:
+        self.symbols = symbols
+        self._known: dict[sympy.Basic, Any] = dict(symbols)
+
+    def __call__(self, expression: Any) -> Any:
+        if not isinstance(expression, sympy.Basic):
+            return expression
+        if (value := self._known.get(expression)) is None:
+            value = self._known[expression] = self._evaluate(expression)
+        return value
+
+    def _evaluate(self, expression: sympy.Basic) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        # Sums and products are most sizes, and torch's interpreter is slow for something done on every new shape.
+        if expression.is_Add or expression.is_Mul:
+            terms = list(map(self, expression.args))
+            if all(type(term) is int for term in terms):
+                return sum(terms) if expression.is_Add else math.prod(terms)
+        return evaluate(expression, self.symbols) if expression.free_symbols <= self.symbols.keys() else expression
 
 
 class TensorType(NamedTuple):
@@ -44,6 +81,13 @@ def _freeze(value: Any, keep_offset: bool) -> Any:
 def frozen_value(node: fx.Node) -> Any:
     # Only a result's offset is a promise to keep; an input's must not split the cache.
     return _freeze(node.meta.get("val"), keep_offset=node.op != "placeholder" and not is_view(node))
+
+
+def types_in(value: Any) -> list[TensorType]:
+    """The tensors of a frozen value."""
+    if isinstance(value, list):
+        return [kind for item in value for kind in types_in(item)]
+    return [value] if isinstance(value, TensorType) else []
 
 
 def symbols_of(node: fx.Node) -> set[sympy.Symbol]:

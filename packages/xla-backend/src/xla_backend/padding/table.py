@@ -1,0 +1,40 @@
+"""The whitelist: an operator without a rule here is never given padding."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from xla_backend.padding.axes import Axis
+from xla_backend.padding.site import Site
+
+Claim: TypeAlias = Sequence[Axis | None]
+"""The axes of a rule's results, from the first. None, or an early end, leaves a dimension plain."""
+Rule: TypeAlias = Callable[[Site], Claim]
+
+RULES: dict[Any, Rule] = {}
+
+
+def pads(names: str) -> Callable[[Rule], Rule]:
+    """Declare the rule of some ATen operators. A name without an overload stands for all of them."""
+
+    def register(rule: Rule) -> Rule:
+        for name in names.split():
+            packet, _, overload = name.partition(".")
+            ops = getattr(torch.ops.aten, packet)
+            RULES.update({getattr(ops, each): rule for each in ([overload] if overload else ops.overloads())})
+        return rule
+
+    return register
+
+
+def resized(axes: Sequence[Axis], dims: Sequence[int]) -> Claim:
+    return [None if dim in dims else axis for dim, axis in enumerate(axes)]
+
+
+def lowest(dtype: torch.dtype) -> float:
+    return -torch.inf if dtype.is_floating_point else False if dtype == torch.bool else torch.iinfo(dtype).min
+
+
+def highest(dtype: torch.dtype) -> float:
+    return torch.inf if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).max
