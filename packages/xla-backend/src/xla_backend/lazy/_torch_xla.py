@@ -4,8 +4,10 @@ import contextlib
 import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
+import numpy
 import torch
 import torch_xla
 from torch import Tensor, fx
@@ -25,7 +27,6 @@ _Key = torch._C.DispatchKey
 
 placeholder: Callable[[Sequence[int], torch.dtype], Tensor] = xla_builder.create_placeholder_tensor
 tensor_id: Callable[[Tensor], int] = _C._xla_get_tensor_id
-hardware_of: Callable[[str], str] = _C._xla_get_device_hw_type
 is_donor: Callable[[Tensor], bool] = _C._get_buffer_donation
 set_donor: Callable[[Tensor, bool], bool] = _C._set_buffer_donation
 sharding_texts: Callable[[Sequence[Tensor]], list[str]] = _C._get_xla_sharding_specs
@@ -106,14 +107,22 @@ def _run_here(key: bytes, parameters: Sequence[Tensor]) -> list[Tensor]:
         raise
 
 
-def dot_general(left: Tensor, right: Tensor, left_dim: int, right_dim: int) -> Tensor:
-    return _C._xla_dot_general(left, right, (([left_dim], [right_dim]), ([], [])))  # type: ignore[no-any-return]
+def _build(name: str, emit: Callable[..., Any], *tensors: Tensor) -> Tensor:
+    """Apply a function of XLA's own operations."""
+    computation = xla_builder.create_computation(name, emit, xla_builder.tensor_shape(tensors))
+    return _C._xla_user_computation(f"xla::_op_{name}", tensors, computation)[0]  # type: ignore[no-any-return]
 
 
 def integer_quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
     """Rounds toward zero. torch_xla's `div` goes through floats, which lose the low bits of large integers."""
-    computation = xla_builder.create_computation("div", operator.truediv, xla_builder.tensor_shape([dividend, divisor]))
-    return _C._xla_user_computation("xla::_op_div", [dividend, divisor], computation)[0]  # type: ignore[no-any-return]
+    return _build("div", operator.truediv, dividend, divisor)
+
+
+def stored_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Like `to`, but also where a kernel reports one type and stores another, as dropout does with its mask."""
+    tensor, wanted = tensor.to(dtype), xla_builder.Op.from_torch_type(dtype)
+    is_stored_so = _C._xla_op_tensor_shape(tensor, "")["type"] == wanted
+    return tensor if is_stored_so else _build("cast", lambda op: op.cast(wanted), tensor)
 
 
 def barrier(tensor: Tensor) -> Tensor:
@@ -163,17 +172,28 @@ class NoHostReads(TorchDispatchMode):
     """Raises `HostRead` wherever torch_xla would fall back to the CPU, however deep inside a kernel."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        leaves = tree_leaves((args, kwargs))
-        devices = [leaf.device if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        if not any(isinstance(device, torch.device) and device.type == "xla" for device in devices):
-            if op is not aten._to_cpu.default:
-                return op(*args, **kwargs)
+        if op.overloadpacket is aten.result_type:
+            return torch.result_type(*args)
+        args, kwargs = _numbers_as_tensors(op, args), kwargs or {}
+        devices = [leaf.device if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves((args, kwargs))]
+        uses_xla = any(isinstance(device, torch.device) and device.type == "xla" for device in devices)
+        if not uses_xla and op is not aten._to_cpu.default:
+            return op(*args, **kwargs)
         key = resolve_key(op, _Key.XLA)
         if _reads_values(op, args, kwargs) or not op.has_kernel_for_dispatch_key(key):
             raise HostRead
         with self:
             return op._op_dk(key, *args, **kwargs)
+
+
+def _numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
+    """A number that a kernel wrapped in a tensor reaches Python unwrapped, and few operators take it back like that."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return args
+    return [
+        torch.as_tensor(numpy.array(arg)) if isinstance(arg, Number) and str(formal.type) == "Tensor" else arg
+        for arg, formal in zip(args, op._schema.arguments, strict=False)
+    ]
 
 
 def _reads_values(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -15,6 +15,8 @@ from xla_backend.pipeline import Decompositions
 
 aten = torch.ops.aten
 
+_IN_PLACE_VIEWS = ("as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_")
+
 
 def allow_symbolic_norms() -> None:
     """torch_xla's layer and group norms reject symbolic sizes inside Dynamo, before any backend is asked."""
@@ -30,10 +32,21 @@ def trace_to_aten(
     for node in all_nodes(module):
         if node.op == "call_function" and node.target in _SUBSTITUTES:
             node.target = _SUBSTITUTES[node.target]
+        elif node.op == "call_method" and node.target in _IN_PLACE_VIEWS:
+            _view_out_of_place(node)
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             part.recompile()
     return _torch_xla.run_aot_autograd(module, example_inputs, compile_graph, decompositions, _save_random_results)
+
+
+def _view_out_of_place(node: fx.Node) -> None:
+    """AOTAutograd fails on `x.squeeze_()` for an xla tensor, so later uses of `x` take `x.squeeze()`."""
+    node.target = str(node.target).removesuffix("_")
+    tensor = node.all_input_nodes[0].meta["example_value"]
+    for name in node.graph.nodes:
+        if name < node and name.meta.get("example_value") is tensor:
+            name.replace_all_uses_with(node, lambda user: user > node)
 
 
 def _save_random_results(joint: fx.GraphModule) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch_xla.runtime as xr
 from torch import Tensor, fx
 
 from xla_backend._torch import OpOverload, schema
@@ -29,7 +30,7 @@ def traced(device: torch.device, work: Callable[[Scope], T]) -> T:
     """
     with _torch_xla.tracing(str(device)):
         try:
-            return work(Scope(device, on_cpu=_torch_xla.hardware_of(str(device)) == "CPU"))
+            return work(Scope(device, on_cpu=xr.device_type() == "CPU"))
         except BaseException as error:
             _release_locals(error)
             raise
@@ -83,4 +84,4 @@ def _conform(result: Any, expected: Any) -> Any:
     shape = Context.shape_of(expected)
     if not result.is_xla or [size for size in result.shape if size != 1] != [size for size in shape if size != 1]:
         raise TraceError(f"torch_xla gives it the shape {tuple(result.shape)} on {result.device}, and eager {shape}")
-    return (result if result.shape == shape else result.reshape(shape)).to(expected.dtype)
+    return _torch_xla.stored_as(result if result.shape == shape else result.reshape(shape), expected.dtype)

@@ -3,22 +3,35 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from xla_backend.lazy._torch_xla import barrier
 from xla_backend.lazy.rules.context import Context, aten, rule, widen
 
 
+@rule(aten.bmm.default)
 def matmul(ctx: Context, left: Tensor, right: Tensor) -> Tensor:
     """XLA's CPU kernels would accumulate half precision in half precision. A TPU's accumulate in float32."""
     return torch.matmul(widen(left), widen(right)) if ctx.on_cpu else torch.matmul(left, right)
 
 
-rule(aten.mm.default, aten.bmm.default)(matmul)
+@rule(aten.mm.default)
+def _mm(ctx: Context, left: Tensor, right: Tensor) -> Tensor:
+    """On the CPU XLA copies a transposed operand. For few rows it is cheaper to transpose the rows and the result."""
+    rows, (inner, columns) = left.shape[0], right.shape
+    if ctx.on_cpu and _is_transpose(ctx.node.args[-1]) and 1 < rows < inner * columns / (inner + columns):
+        # Without the barriers XLA would simplify this back.
+        return barrier(matmul(ctx, right.t(), barrier(left.t()))).t()
+    return matmul(ctx, left, right)
+
+
+def _is_transpose(operand: Any) -> bool:
+    return isinstance(operand, fx.Node) and operand.target is aten.permute.default and operand.args[1] == [1, 0]
 
 
 @rule(aten.addmm.default)
 def _addmm(ctx: Context, bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """torch_xla's kernel falls back to the CPU unless both factors are 1."""
-    product = widen(matmul(ctx, left, right))
+    product = widen(_mm(ctx, left, right))
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else product + (widen(bias) if beta == 1 else widen(bias) * beta)
