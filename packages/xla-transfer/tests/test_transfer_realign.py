@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from xla_transfer import NUMPY, Binder, Layout, realign
+from xla_transfer import NUMPY, Binder, Layout, realign, rehome
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="mappings are read from /proc")
 
@@ -141,3 +141,19 @@ def test_threads_may_race_to_move_the_same_weights(mapped):
             assert all(array.tolist() == VALUES for array in arrays)
     binder.bind(weights)
     assert all(weight.data_ptr() % 64 == 0 for weight in weights)
+
+
+def test_rehome_moves_a_private_tensor_into_the_given_memory():
+    tensor, home = torch.arange(6.0).view(2, 3).clone(), torch.empty(2, 3)
+    assert rehome(tensor, home.copy_)
+    assert tensor.data_ptr() == home.data_ptr()
+    assert tensor.tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize("share", [torch.Tensor.t, torch.Tensor.numpy, torch.Tensor.share_memory_, torch.to_dlpack])
+def test_rehome_leaves_a_tensor_that_something_else_can_reach(share):
+    tensor = torch.ones(2, 3)
+    _other_user = share(tensor)
+    address = tensor.data_ptr()
+    assert not rehome(tensor, torch.clone)
+    assert tensor.data_ptr() == address

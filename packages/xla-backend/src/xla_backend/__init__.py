@@ -2,10 +2,12 @@
 
 from xla_backend.backend import make_backend
 from xla_backend.counters import Stats, reset_stats, stats
+from xla_backend.disk import disk_cache
 from xla_backend.errors import FallbackError, FallbackWarning
 from xla_backend.lowering.registry import register_lowering
 from xla_backend.runtime import Executable, Program, RunEagerly, Runtime
-from xla_backend.stage import clear_caches
+from xla_backend.stage import clear_caches, wait_for_compiles
+from xla_backend.warming import warm
 
 __all__ = [
     "Executable",
@@ -16,8 +18,11 @@ __all__ = [
     "Runtime",
     "Stats",
     "clear_caches",
+    "disk_cache",
     "make_backend",
     "register_lowering",
     "reset_stats",
     "stats",
+    "wait_for_compiles",
+    "warm",
 ]

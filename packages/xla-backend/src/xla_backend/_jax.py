@@ -6,13 +6,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-from jax._src import config
+from jax._src import config, lib, xla_bridge
 from jaxlib import _jax, lapack, xla_client
+from jaxlib.mlir import ir
 
 import_capsule: Any = _jax.dlpack_managed_tensor_to_buffer
 export_capsule: Any = _jax.buffer_to_dlpack_managed_tensor
 
 CAN_KEEP_DENORMALS = hasattr(xla_client.CompileOptions().executable_build_options.debug_options, "xla_cpu_ftz")
+
+CAN_HOLD_MEMORY = hasattr(_jax.ArrayImpl, "unsafe_raw_buffer")
 
 
 @contextlib.contextmanager
@@ -35,6 +38,37 @@ def own_jax_settings() -> Iterator[None]:
 
 def make_cpu_client() -> Any:
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+
+
+def make_cuda_client(index: int) -> Any | None:
+    """A client for one GPU, or None without JAX's CUDA plugin."""
+    xla_bridge._discover_and_register_pjrt_plugins()
+    if not xla_client.pjrt_plugin_loaded("cuda"):
+        return None
+    if not xla_client.pjrt_plugin_initialized("cuda"):
+        xla_client.initialize_pjrt_plugin("cuda")
+    return xla_client.make_c_api_client("cuda", cuda_client_options(index))
+
+
+def cuda_client_options(index: int) -> dict[str, Any]:
+    # XLA would reserve three quarters of the card. What the user has set for JAX comes second, and so wins.
+    return {"preallocate": False, **xla_client.generate_pjrt_gpu_plugin_options(), "visible_devices": [index]}
+
+
+def cuda_compiler_flags() -> dict[str, Any]:
+    return {"xla_gpu_cuda_data_dir": lib.cuda_path} if lib.cuda_path else {}
+
+
+def alias_operands(module: Any, results: Mapping[int, int]) -> None:
+    """Have each of these operands give its memory to a result. `donate_argnums` would pair them by shape alone."""
+    if not results:
+        return
+    main = ir.SymbolTable(module.operation)["main"]
+    with module.context:
+        attributes = [dict[str, Any]() for _ in main.arguments]
+        for operand, result in results.items():
+            attributes[operand]["tf.aliasing_output"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), result)
+        main.arg_attrs = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 
 def _compile_options(flags: Mapping[str, Any]) -> Any:

@@ -95,3 +95,8 @@ def evaluate(expression: sympy.Basic, symbols: Mapping[sympy.Symbol, Any]) -> An
 def is_unbacked(symbol: sympy.Symbol) -> bool:
     """Whether the symbol stands for a number that only the data decides."""
     return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
+
+
+def is_marked_as_state(tensor: torch.Tensor) -> bool:
+    """Dynamo marks the buffers and optimizer state that it meets, and so does `mark_static_address`."""
+    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")

@@ -5,6 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
+from torch import fx
+
+from xla_backend.events import listeners
 
 
 @dataclass
@@ -39,5 +42,7 @@ def count_fallback(op: str, device: torch.device) -> None:
     live.fallback_devices[op] = device.type
 
 
-def count_copy(_position: int, _reason: str, size: int) -> None:
+def count_copy(reason: str, size: int, node: fx.Node | None = None) -> None:
     live.bytes_copied += size
+    for listener in listeners:
+        listener.copied(reason, size, node)

@@ -7,18 +7,16 @@ import torch
 from torch import fx
 from xla_fallback import Dispatcher
 
-from xla_backend._torch import foreach_copy_
-from xla_backend.counters import count_fallback, live
+from xla_backend.counters import count_copy, count_fallback
 from xla_backend.errors import FallbackError
-from xla_backend.nodes import describe, is_mutation, is_scalar
+from xla_backend.nodes import describe, is_scalar
 from xla_backend.options import Options
 from xla_backend.pipeline import Pipeline
 from xla_backend.planning import Chore, chore_of, plan_graph
 from xla_backend.specialise import Template
 from xla_backend.stage import Stage
 from xla_backend.symbols import SymbolReaders
-
-aten = torch.ops.aten
+from xla_backend.write_back import schedule_write_backs
 
 
 def compile_graph(module: fx.GraphModule, pipeline: Pipeline, options: Options) -> Callable[..., Any]:
@@ -28,7 +26,7 @@ def compile_graph(module: fx.GraphModule, pipeline: Pipeline, options: Options) 
     if options.strict and fallbacks:
         raise FallbackError(f"{list_refusals(fallbacks)}\nTurn off strict to run them in eager, or {REGISTER_ADVICE}")
 
-    _write_back_last(host.graph, [node for node, chore in chores.items() if chore is Chore.WRITE_BACK])
+    schedule_write_backs(host, [node for node, chore in chores.items() if chore is Chore.WRITE_BACK])
     dispatcher = Dispatcher(device=options.fallback_device, on_run=count_fallback)
     for node in fallbacks:
         dispatcher.rewrite(node)
@@ -65,27 +63,7 @@ def _call_stages(host: fx.GraphModule, pipeline: Pipeline, options: Options) -> 
         setattr(host, node.target, stage)
 
 
-def _write_back_last(graph: fx.Graph, updates: Sequence[fx.Node]) -> None:
-    """Update inputs only once every partition has passed its checks, and all in one call."""
-    if not updates or any(update.users for update in updates):
-        return
-    if any(map(is_mutation, set(graph.nodes).difference(updates))):
-        return  # Order matters: FSDP frees a storage after writing to it.
-    for update in updates:
-        graph.output_node().prepend(update)
-    if copies := [update for update in updates if update.target is aten.copy_.default]:
-        with graph.inserting_after(updates[-1]):
-            graph.call_function(_write_back, ([copy.args[0] for copy in copies], [copy.args[1] for copy in copies]))
-        for copy in copies:
-            graph.erase_node(copy)
-
-
-def _write_back(inputs: list[torch.Tensor], values: list[torch.Tensor]) -> None:
-    foreach_copy_(inputs, values)
-    live.bytes_copied += sum([value.nbytes for value in values])
-
-
 def _counted_move(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     moved = op(*args, **kwargs)
-    live.bytes_copied += moved.nbytes
+    count_copy("the program moves a tensor between devices", moved.nbytes)
     return moved

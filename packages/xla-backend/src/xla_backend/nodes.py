@@ -50,6 +50,12 @@ def is_mutation(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
 
+def is_random(node: fx.Node) -> bool:
+    # Attention is tagged as random even where it drops nothing.
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and arguments(node).get("dropout_p") != 0
+
+
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An operator call's arguments by name, in the schema's order, with defaults filled in."""
     assert isinstance(node.target, OpOverload)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias, cast, runtime_checkable
 
 import torch
 from torch import fx
 
 Executable: TypeAlias = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
-"""Takes one tensor for each input of its program, changes none, and returns a new tensor for each output."""
+"""Takes one tensor for each input of its program, and returns a new tensor for each output."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,22 @@ class Program:
 
     @property
     def outputs(self) -> list[torch.Tensor]:
-        (results,) = self.module.graph.output_node().args
-        return [node.meta["val"] for node in results]  # type: ignore[union-attr]
+        return [node.meta["val"] for node in self._results]
+
+    @property
+    def _results(self) -> Sequence[fx.Node]:
+        return cast(Sequence[fx.Node], self.module.graph.output_node().args[0])
+
+    @property
+    def updates(self) -> dict[int, int]:
+        """For each output that is the next value of an input, the position of that input.
+
+        Nothing needs the old value afterwards, so an executable may overwrite that input and return it as the output.
+        """
+        graph = self.module.graph
+        states = {node.meta.get("state"): at for at, node in enumerate(graph.find_nodes(op="placeholder", sort=False))}
+        results = enumerate(self._results)
+        return {at: states[name] for at, node in results if (name := node.meta.get("next_state", "")) in states}
 
 
 class Runtime(Protocol):

@@ -3,7 +3,7 @@
 from xla_transfer._binder import Binder
 from xla_transfer._layout import Layout, dense_order
 from xla_transfer._move import move
-from xla_transfer._realign import realign
+from xla_transfer._realign import realign, rehome
 from xla_transfer._target import NUMPY, Target
 from xla_transfer._to_array import to_array
 from xla_transfer._to_torch import to_torch
@@ -20,6 +20,7 @@ __all__ = [
     "dense_order",
     "move",
     "realign",
+    "rehome",
     "to_array",
     "to_torch",
 ]

@@ -1,6 +1,7 @@
-"""Giving aligned memory to a weight that was mapped from a checkpoint."""
+"""Moving a tensor to other memory, where nothing could notice."""
 
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -23,31 +24,60 @@ def realign(tensor: torch.Tensor, alignment: int) -> bool:
     return is_movable(tensor, alignment) and tensor.data_ptr() in PrivateFileMappings() and relocate(tensor, alignment)
 
 
+def rehome(tensor: torch.Tensor, make_copy: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    """Move a CPU tensor, in place, into the memory of `make_copy(tensor)`. Return whether it moved.
+
+    The copy must have the tensor's values and strides. Only memory from torch's own allocator, which nothing else
+    uses and no other process shares, is given up. The tensor keeps all that it keeps under `realign`.
+    """
+    require_plain(tensor)
+    return _is_private(tensor) and _move(tensor, make_copy, _is_private)
+
+
 def is_movable(tensor: torch.Tensor, alignment: int) -> bool:
     """Every condition of `realign` but the costly one, that of the mapping."""
     return (
-        tensor.is_cpu
-        and tensor.data_ptr() % alignment != 0
+        tensor.data_ptr() % alignment != 0
         and not tensor.untyped_storage().resizable()  # What torch can resize came from its own allocator.
+        and _is_alone(tensor)
+    )
+
+
+def relocate(tensor: torch.Tensor, alignment: int) -> bool:
+    def make_copy(tensor: torch.Tensor) -> torch.Tensor:
+        return aligned_copy(tensor, tensor.device, alignment, tensor.stride())
+
+    return _move(tensor, make_copy, lambda tensor: is_movable(tensor, alignment))
+
+
+def _move(
+    tensor: torch.Tensor, make_copy: Callable[[torch.Tensor], torch.Tensor], may_move: Callable[[torch.Tensor], bool]
+) -> bool:
+    with _moving:
+        # `.data =` takes its inference mode from the new tensor, and keeps the old version counter.
+        with torch.inference_mode(tensor.is_inference()):
+            copy = make_copy(tensor)
+        if not may_move(tensor):  # Another thread moved it, or took a view meanwhile.
+            return False
+        if (base := view_base(tensor)) is not None:
+            base.data = copy.as_strided(base.shape, base.stride())
+        tensor.data = copy
+        return True
+
+
+def _is_private(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().resizable() and not tensor.is_shared() and _is_alone(tensor)
+
+
+def _is_alone(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.is_cpu
         and tensor.is_leaf
         and is_sole_user_of_storage(tensor)
         and _covers_its_base(tensor)
         and lazy_reason(tensor) is None
         and dense_order(tensor.shape, tensor.stride()) is not None
     )
-
-
-def relocate(tensor: torch.Tensor, alignment: int) -> bool:
-    with _moving:
-        # `.data =` takes its inference mode from the new tensor, and keeps the old version counter.
-        with torch.inference_mode(tensor.is_inference()):
-            aligned = aligned_copy(tensor, tensor.device, alignment, tensor.stride())
-        if not is_movable(tensor, alignment):  # Another thread moved it, or took a view meanwhile.
-            return False
-        if (base := view_base(tensor)) is not None:
-            base.data = aligned.as_strided(base.shape, base.stride())
-        tensor.data = aligned
-        return True
 
 
 def _covers_its_base(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """A whole program as StableHLO, and how tensors cross into and out of it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
@@ -9,10 +10,11 @@ import torch
 from jax import Array, lax
 from xla_transfer import Layout, dense_order
 
-from xla_backend._jax import own_jax_settings
+from xla_backend._jax import alias_operands, own_jax_settings
 from xla_backend.lowering.context import RandomStream, Scope, Target
 from xla_backend.lowering.dtypes import JAX_DTYPES, cast
-from xla_backend.lowering.interpreter import draws_random_numbers, interpret
+from xla_backend.lowering.interpreter import interpret
+from xla_backend.nodes import all_nodes, is_random
 from xla_backend.runtime import Program
 
 # These cross as bytes, since DLPack in torch 2.9 refuses them.
@@ -28,27 +30,28 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 class Convention:
     """Each operand and result is the contiguous array `tensor.permute(layout.order)`.
 
-    A program that draws random numbers takes an int64 seed after its operands.
-    One that checks its data returns, after its results, whether every check passed.
+    A program that draws random numbers, or that `is_fenced`, takes an int64 scalar after its operands: the seed.
+    One that checks its data, or that `is_fenced`, returns after its results whether every check passed.
+    `in_place` maps results to the operands whose memory they take over.
     """
 
     inputs: list[Layout]
     outputs: list[Layout]
     takes_seed: bool
+    is_fenced: bool = False
+    in_place: Mapping[int, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, program: Program) -> Self:
         inputs, outputs = list(map(layout_of, program.inputs)), list(map(layout_of, program.outputs))
-        return cls(inputs, outputs, draws_random_numbers(program.module))
+        return cls(inputs, outputs, any(map(is_random, all_nodes(program.module))))
 
 
 def wire_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.uint8 if dtype in NARROW_FLOATS else dtype
 
 
-def lower_program(program: Program, target: Target) -> jax.stages.Lowered:
-    convention = Convention.of(program)
-
+def trace_program(program: Program, convention: Convention, target: Target) -> jax.stages.Traced:
     def main(*operands: Array) -> list[Array]:
         scope = Scope(target, RandomStream(cast(operands[-1], np.dtype(np.uint64))) if convention.takes_seed else None)
         inputs = [
@@ -59,14 +62,25 @@ def lower_program(program: Program, target: Target) -> jax.stages.Lowered:
             _reinterpret(scope.layouts.permute(result, layout.order), wire_dtype(layout.dtype))
             for result, layout in zip(interpret(program.module, inputs, scope), convention.outputs, strict=True)
         ]
-        return [*results, scope.passed()] if scope.checks else results
+        if scope.checks:
+            for result, operand in convention.in_place.items():
+                results[result] = lax.select(scope.passed(), results[result], operands[operand])
+        return [*results, scope.passed()] if scope.checks or convention.is_fenced else results
 
     operands = [_operand_type(layout) for layout in convention.inputs]
-    if convention.takes_seed:
+    if convention.takes_seed or convention.is_fenced:
         operands.append(jax.ShapeDtypeStruct((), np.int64))
     main.__name__ = program.name
     with own_jax_settings():
-        return jax.jit(main, keep_unused=True).trace(*operands).lower(lowering_platforms=(target.platform,))
+        return jax.jit(main, keep_unused=True).trace(*operands)
+
+
+def emit_stablehlo(traced: jax.stages.Traced, convention: Convention, target: Target) -> Any:
+    """The MLIR module."""
+    with own_jax_settings():
+        module = traced.lower(lowering_platforms=(target.platform,)).compiler_ir()
+    alias_operands(module, {operand: result for result, operand in convention.in_place.items()})
+    return module
 
 
 def _operand_type(layout: Layout) -> Any:

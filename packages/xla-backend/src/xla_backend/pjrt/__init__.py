@@ -2,12 +2,15 @@
 
 import torch
 
-from xla_backend.lowering.decompositions import decompositions
+from xla_backend.lowering.decompositions import decompositions, unwrap_linalg_checks
 from xla_backend.pipeline import Pipeline
-from xla_backend.pjrt.runtime import PjrtRuntime
+from xla_backend.pjrt.runtime import runtime_for
+from xla_backend.rewrites.attention import share_grouped_heads
+from xla_backend.rewrites.updates import write_back_parts
 
 __all__ = ["pipeline"]
 
 
 def pipeline(device: torch.device) -> Pipeline:
-    return Pipeline(PjrtRuntime(), device, decompositions())
+    passes = (unwrap_linalg_checks, share_grouped_heads, write_back_parts)
+    return Pipeline(runtime_for(device), device, decompositions(), passes)

@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
@@ -30,6 +31,9 @@ _FLAGS = {
 class CpuDevice:
     """The process's one CPU client, with as many threads as torch had when it was made."""
 
+    is_asynchronous = False
+    flags: Mapping[str, Any] = _FLAGS
+
     _instance: ClassVar["CpuDevice | None"] = None
     _creating: ClassVar = threading.Lock()
 
@@ -37,19 +41,17 @@ class CpuDevice:
     def get(cls) -> "CpuDevice":
         with cls._creating:
             cls._instance = cls._instance or cls()
-        cls._instance.require_threads()
         return cls._instance
 
     def __init__(self) -> None:
         self.threads = int(os.environ.get("PJRT_NPROC", torch.get_num_threads()))
         with mock.patch.dict(os.environ, PJRT_NPROC=str(self.threads)):
-            self.handle = handle = _jax.make_cpu_client().local_devices()[0]
+            self.handle = _jax.make_cpu_client().local_devices()[0]
         self.importer: Target[Any] = Target(
-            from_dlpack=lambda tensor: _jax.import_capsule(to_dlpack(tensor), handle, None),
+            from_dlpack=self.import_now,
             alignment=_ALIGNMENT,
             as_integers=NARROW_FLOATS,
         )
-        self.flags = _FLAGS
         self._forked = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._abandon)
@@ -59,22 +61,26 @@ class CpuDevice:
         # Destroying the client would wait for threads that the child does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.handle.client))
 
-    def require_threads(self) -> None:
+    def require_usable(self) -> None:
         if self._forked:
             raise RunEagerly("XLA's threads do not survive a fork; start workers with 'spawn' to use XLA in them")
 
-    def execute(self, loaded: Any, operands: list[Any]) -> list[torch.Tensor]:
-        self.require_threads()
-        results = loaded.execute_sharded(operands).disassemble_into_single_device_arrays()
-        return [from_dlpack(_jax.export_capsule(result)) for (result,) in results]
+    def execute(self, loaded: Any, operands: list[Any]) -> list[list[Any]]:
+        self.require_usable()
+        return loaded.execute_sharded(operands).disassemble_into_single_device_arrays()  # type: ignore[no-any-return]
 
-    def verify(self, passed: torch.Tensor) -> None:
-        if not passed:
+    def import_now(self, tensor: torch.Tensor) -> Any:
+        return _jax.import_capsule(to_dlpack(tensor), self.handle, None)
+
+    def export(self, result: Any) -> torch.Tensor:
+        return from_dlpack(_jax.export_capsule(result))
+
+    def verify(self, passed: Any) -> None:
+        if not self.export(passed):
             raise RunEagerly("an index, a divisor or another value failed its operator's check")
 
     @functools.cached_property
     def description(self) -> str:
-        """What decides the machine code that XLA writes."""
         info = Path("/proc/cpuinfo")
         first_core = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else [platform.node()]
         stable = [line for line in first_core if not line.lower().startswith(("cpu mhz", "bogomips"))]

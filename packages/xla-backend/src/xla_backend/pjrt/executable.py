@@ -9,33 +9,72 @@ from xla_transfer import Binder, Layout
 from xla_backend.counters import count_copy
 from xla_backend.lowering.layout import inverse
 from xla_backend.lowering.stablehlo import Convention, wire_dtype
-from xla_backend.pjrt.cpu import CpuDevice
+from xla_backend.pjrt.device import Device
+from xla_backend.pjrt.resident import StateSlot
 from xla_backend.runtime import Program
+
+_Exporter = Callable[[Any], torch.Tensor]
 
 
 class PjrtExecutable:
-    def __init__(self, loaded: Any, device: CpuDevice, program: Program) -> None:
+    def __init__(self, loaded: Any, device: Device, program: Program, convention: Convention) -> None:
         self.loaded = loaded
         self._device = device
-        convention = Convention.of(program)
-        layouts = [layout._replace(device=program.device) for layout in convention.inputs]
-        self._seed_device = program.device if convention.takes_seed else None
-        if convention.takes_seed:
-            layouts.append(Layout((), torch.int64, (), program.device))
-        self._bind = Binder(device.importer, layouts, on_copy=count_copy).bind
-        self._result_count = len(convention.outputs)
-        finishers = map(_finisher, program.outputs, convention.outputs)
-        self._finishers = [(position, finish) for position, finish in enumerate(finishers) if finish]
+        self._torch_device = program.device
+        self._convention = convention
+        self._takes_scalar = convention.takes_seed or convention.is_fenced
+        inputs = program.module.graph.find_nodes(op="placeholder")
+        self._bind = Binder(
+            device.importer,
+            [layout._replace(device=program.device) for layout in convention.inputs],
+            on_copy=lambda position, reason, size: count_copy(reason, size, inputs[position]),
+        ).bind
+        self._states = [
+            (result, operand, StateSlot(device, convention.inputs[operand]))
+            for result, operand in convention.in_place.items()
+        ]
+        self._exporters = [_exporter(device, *pair) for pair in zip(program.outputs, convention.outputs, strict=True)]
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        if self._seed_device:
-            tensors = [*tensors, torch.empty((), dtype=torch.int64, device=self._seed_device).random_()]
-        results = self._device.execute(self.loaded, self._bind(tensors))
-        if len(results) > self._result_count:
-            self._device.verify(results.pop())
-        for position, finish in self._finishers:
-            results[position] = finish(results[position])
-        return results
+        if self._states:
+            return self._call_in_place(tensors)
+        # The operands own any copies, and on a GPU must outlive the ordering that `_finish` sets up.
+        operands = self._bind(tensors)
+        return self._finish(self._execute(operands), self._exporters)
+
+    def _call_in_place(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self._device.require_usable()
+        for _, operand, slot in self._states:
+            slot.settle(tensors[operand])
+        operands, homes = self._bind(tensors), []
+        for result, operand, slot in self._states:
+            operands[operand], home = slot.take(tensors[operand])
+            if home is not None:
+                homes.append((result, tensors[operand], home))
+        results, exporters = self._execute(operands), list(self._exporters)
+        for result, tensor, home in homes:
+            # XLA writes elsewhere if it could not have the buffer, and then the result is copied back as any other.
+            if results[result][0].block_until_ready().unsafe_buffer_pointer() == tensor.data_ptr():
+                home.append(results[result][0])
+                exporters[result] = lambda _, tensor=tensor: tensor  # type: ignore[misc]
+        return self._finish(results, exporters)
+
+    def _execute(self, operands: list[Any]) -> list[list[Any]]:
+        if self._takes_scalar:
+            # Last, since on a GPU this operand is what makes XLA wait for the copies that binding has queued.
+            seed = torch.empty((), dtype=torch.int64, device=self._torch_device)
+            operands.append(self._device.import_now(seed.random_() if self._convention.takes_seed else seed))
+        return self._device.execute(self.loaded, operands)
+
+    def _finish(self, results: list[list[Any]], exporters: Sequence[_Exporter]) -> list[torch.Tensor]:
+        if len(results) > len(exporters):
+            self._device.verify(results.pop()[0])
+        return [export(result) for export, (result,) in zip(exporters, results, strict=True)]
+
+
+def _exporter(device: Device, promise: torch.Tensor, layout: Layout) -> _Exporter:
+    finish = _finisher(promise, layout)
+    return device.export if finish is None else lambda result: finish(device.export(result))
 
 
 def _finisher(promise: torch.Tensor, layout: Layout) -> Callable[[torch.Tensor], torch.Tensor] | None:
@@ -46,7 +85,7 @@ def _finisher(promise: torch.Tensor, layout: Layout) -> Callable[[torch.Tensor],
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
     def spread_out(result: torch.Tensor) -> torch.Tensor:
-        count_copy(0, "the result's strides leave gaps", result.nbytes)
+        count_copy("the result's strides leave gaps", result.nbytes)
         spaced = result.new_empty(offset + span, dtype=dtype).as_strided(shape, strides, offset)
         return spaced.copy_(result.view(dtype).permute(inverse(layout.order)))
 

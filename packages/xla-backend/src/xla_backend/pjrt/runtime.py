@@ -1,53 +1,115 @@
 """The `Runtime` protocol on a PJRT client."""
 
+import dataclasses
 import os
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jaxlib
+import torch
+from jax import lax
+from jax.extend.core import jaxprs_in_params
 from torch import fx
 
 from xla_backend import _jax
 from xla_backend.lowering import interpreter
 from xla_backend.lowering.context import Target
-from xla_backend.lowering.stablehlo import lower_program
+from xla_backend.lowering.stablehlo import Convention, emit_stablehlo, trace_program, wire_dtype
 from xla_backend.pjrt.cpu import CpuDevice
+from xla_backend.pjrt.cuda import CudaDevice
+from xla_backend.pjrt.device import Device
 from xla_backend.pjrt.executable import PjrtExecutable
 from xla_backend.runtime import Executable, Program
 
 # With excess precision XLA would skip the rounding in `x.half().float()`.
 _FLAGS = {"xla_allow_excess_precision": False}
+# Below this, a copy back costs less than keeping track of a buffer.
+_MIN_IN_PLACE_BYTES = 2**16
+# glibc maps a block of 32 MiB afresh for every request, so that each call would fault in every page of it.
+_MAX_WORKSPACE_BYTES = 31 * 2**20
 
 
 class PjrtRuntime:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
     def refusal(self, node: fx.Node) -> str | None:
         return interpreter.refusal(node)
 
     def compile(self, program: Program) -> Executable:
-        device = CpuDevice.get()
-        module = _lower(program, device).compiler_ir()
-        return PjrtExecutable(_jax.compile_module(device.handle, module, _flags(program, device)), device, program)
+        traced, module = self._lower(program)
+        flags = self._flags(program)
+        if not self._device.is_asynchronous:
+            # XLA logs a warning for each buffer that is over the limit.
+            limit = min(max([_MAX_WORKSPACE_BYTES, *_buffer_sizes(traced.jaxpr.jaxpr)]), 2**31 - 1)
+            flags.setdefault("xla_multiheap_size_constraint_per_heap", limit)
+        return self._wrap(_jax.compile_module(self._device.handle, module, flags), program)
 
     def fingerprint(self, program: Program) -> str:
-        device = CpuDevice.get()
+        self._device.require_usable()
         # A user's rule can call anything, so only what it emits identifies it.
-        emitted = _lower(program, device).as_text() if interpreter.uses_user_rules(program.module) else ""
-        versions = f"{jax.__version__} {jaxlib.__version__}"
-        return f"{versions} {device.description} {os.environ.get('XLA_FLAGS', '')} {emitted}"
+        emitted = self._lower(program)[1] if interpreter.uses_user_rules(program.module) else ""
+        versions = f"{jax.__version__} {jaxlib.__version__} {self._device.description}"
+        return f"{versions} {os.environ.get('XLA_FLAGS', '')} {self._convention(program).in_place} {emitted}"
 
     def serialize(self, executable: Executable) -> bytes:
         assert isinstance(executable, PjrtExecutable)
         return bytes(executable.loaded.serialize())
 
     def deserialize(self, program: Program, data: bytes) -> Executable:
-        device = CpuDevice.get()
-        return PjrtExecutable(_jax.load_executable(device.handle, data, _flags(program, device)), device, program)
+        return self._wrap(_jax.load_executable(self._device.handle, data, self._flags(program)), program)
+
+    def _lower(self, program: Program) -> tuple[jax.stages.Traced, Any]:
+        self._device.require_usable()
+        target = program.variant if isinstance(program.variant, Target) else Target()
+        convention = self._convention(program)
+        with jax.default_device(self._device.handle):
+            traced = trace_program(program, convention, target)
+            return traced, emit_stablehlo(traced, convention, target)
+
+    def _convention(self, program: Program) -> Convention:
+        convention = Convention.of(program)
+        if self._device.is_asynchronous:
+            return dataclasses.replace(convention, is_fenced=True)
+        inputs = program.inputs
+        in_place = {
+            result: operand
+            for result, operand in program.updates.items()
+            if _jax.CAN_HOLD_MEMORY
+            and convention.outputs[result] == convention.inputs[operand]
+            and inputs[operand].nbytes >= _MIN_IN_PLACE_BYTES
+            and wire_dtype(inputs[operand].dtype) == inputs[operand].dtype
+        }
+        return dataclasses.replace(convention, in_place=in_place)
+
+    def _flags(self, program: Program) -> dict[str, Any]:
+        return {**self._device.flags, **_FLAGS, **program.compiler_options}
+
+    def _wrap(self, loaded: Any, program: Program) -> Executable:
+        return PjrtExecutable(loaded, self._device, program, self._convention(program))
 
 
-def _lower(program: Program, device: CpuDevice) -> jax.stages.Lowered:
-    with jax.default_device(device.handle):
-        return lower_program(program, Target())
+class CudaRuntime(PjrtRuntime):
+    def variant(self, tensors: Sequence[torch.Tensor]) -> Hashable:
+        return cuda_target()
 
 
-def _flags(program: Program, device: CpuDevice) -> dict[str, Any]:
-    return {**device.flags, **_FLAGS, **program.compiler_options}
+def cuda_target() -> Target:
+    """XLA's default for float32 on a GPU is TF32, which torch uses only where its settings say so."""
+    settings = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    matmul, conv = (lax.Precision.DEFAULT if setting == "tf32" else lax.Precision.HIGHEST for setting in settings)
+    return Target("cuda", matmul, conv)
+
+
+def runtime_for(device: torch.device) -> PjrtRuntime:
+    return CudaRuntime(CudaDevice.get(device.index)) if device.type == "cuda" else PjrtRuntime(CpuDevice.get())
+
+
+def _buffer_sizes(jaxpr: Any) -> Iterator[int]:
+    """XLA computes narrow floats in float32, so it may store them that way too."""
+    for equation in jaxpr.eqns:
+        avals = (result.aval for result in equation.outvars if hasattr(result.aval, "size"))
+        yield from (aval.size * max(aval.dtype.itemsize, 4) for aval in avals)
+        for inner in jaxprs_in_params(equation.params):
+            yield from _buffer_sizes(inner)

@@ -1,0 +1,32 @@
+"""What an executable needs of the processor or card that it runs on."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from xla_transfer import Target
+
+
+class Device(Protocol):
+    handle: Any
+    importer: Target[Any]
+    flags: Mapping[str, Any]
+    is_asynchronous: bool
+    """Whether each execution must be ordered against torch's work, through one more operand and result."""
+
+    @property
+    def description(self) -> str:
+        """What decides the machine code that XLA writes."""
+
+    def require_usable(self) -> None:
+        """Raise `RunEagerly` if this process cannot use the device."""
+
+    def execute(self, loaded: Any, operands: list[Any]) -> list[list[Any]]: ...
+
+    def import_now(self, tensor: torch.Tensor) -> Any:
+        """An operand that is ready only once all of torch's earlier work is done."""
+
+    def export(self, result: Any) -> torch.Tensor: ...
+
+    def verify(self, passed: Any) -> None:
+        """Fail the call, now or on the device, unless this scalar is true."""

@@ -1,0 +1,77 @@
+"""State that XLA updates in place on the CPU.
+
+XLA overwrites only buffers that it owns, so such a tensor moves, once, into one that torch sees by its address.
+"""
+
+import contextlib
+import ctypes
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from xla_transfer import Layout, rehome, to_array
+
+from xla_backend._jax import own_jax_settings
+from xla_backend._torch import is_marked_as_state
+from xla_backend.counters import count_copy
+from xla_backend.lowering.dtypes import JAX_DTYPES
+from xla_backend.lowering.stablehlo import layout_of
+from xla_backend.pjrt.device import Device
+
+
+class _Home:
+    """Lives as long as the torch storage that points into it."""
+
+    def __init__(self, array: Any, tensor: torch.Tensor) -> None:
+        self.layout, self.strides = layout_of(tensor), tensor.stride()
+        # Each execution uses up the array and gives a new one. If it fails in between, the memory stays all the same.
+        self.arrays = [array]
+        self.memory = array.unsafe_raw_buffer()
+
+
+_homes: "weakref.WeakValueDictionary[int, _Home]" = weakref.WeakValueDictionary()
+
+
+class StateSlot:
+    """One operand whose memory goes to a result."""
+
+    def __init__(self, device: Device, layout: Layout) -> None:
+        self._device = device
+        self._layout = layout
+        self._last_storage: StorageWeakRef | None = None
+
+    def settle(self, tensor: torch.Tensor) -> None:
+        """Move the tensor to a home, if it is state and nothing could notice."""
+        if tensor.data_ptr() not in _homes and self._recurs(tensor) and layout_of(tensor) == self._layout:
+            rehome(tensor, self._copy)
+
+    def take(self, tensor: torch.Tensor) -> tuple[Any, list[Any] | None]:
+        """An array that the execution may use up and, if it is the tensor's own memory, where to put the next one."""
+        home = _homes.get(tensor.data_ptr())
+        is_whole = home and home.layout == self._layout and home.strides == tensor.stride()
+        if home and is_whole and not tensor.is_neg() and not tensor.is_conj():
+            with contextlib.suppress(IndexError):  # Another thread has it, or an execution failed with it.
+                return home.arrays.pop(), home.arrays
+        count_copy("an input that is updated in place shares its memory", tensor.nbytes)
+        # XLA copies a borrowed operand before it writes.
+        return to_array(tensor.detach().permute(self._layout.order), self._device.importer).value, None
+
+    def _recurs(self, tensor: torch.Tensor) -> bool:
+        """Moving costs a copy, which an activation that is updated only once would never earn back."""
+        earlier, self._last_storage = self._last_storage, StorageWeakRef(tensor.untyped_storage())
+        return is_marked_as_state(tensor) or (earlier is not None and earlier == self._last_storage)
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Not the tensor's own values: JAX would hold on to its memory, which then could not be given up.
+        shape = [tensor.shape[dim] for dim in self._layout.order]
+        blank = np.broadcast_to(np.zeros((), JAX_DTYPES[tensor.dtype]), shape)
+        with own_jax_settings():
+            array = jax.device_put(blank, self._device.handle, may_alias=False).block_until_ready()
+        address = array.unsafe_buffer_pointer()
+        window = (ctypes.c_byte * tensor.nbytes).from_address(address)
+        window.home = _homes[address] = _Home(array, tensor)  # type: ignore[attr-defined]
+        copy = torch.frombuffer(window, dtype=tensor.dtype).as_strided_(tensor.shape, tensor.stride())
+        return copy.copy_(tensor.detach())

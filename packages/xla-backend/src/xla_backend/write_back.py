@@ -1,0 +1,61 @@
+"""Updating a graph's inputs: last, so that a failed check updates nothing, and in place where that is safe."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from xla_backend._torch import foreach_copy_
+from xla_backend.counters import count_copy
+from xla_backend.nodes import is_mutation, is_scalar
+
+
+def schedule_write_backs(host: fx.GraphModule, updates: Sequence[fx.Node]) -> None:
+    graph = host.graph
+    # FSDP frees a storage after writing to it, so beside other mutations each write keeps its place.
+    if not any(update.users for update in updates) and not any(map(is_mutation, set(graph.nodes) - set(updates))):
+        for update in updates:
+            graph.output_node().prepend(update)
+        if copies := [update for update in updates if "write_back" not in update.meta]:
+            _offer_in_place(host, copies, updates)
+            with graph.inserting_after(updates[-1]):
+                graph.call_function(_copy_back, ([copy.args[0] for copy in copies], [copy.args[1] for copy in copies]))
+            for copy in copies:
+                graph.erase_node(copy)
+    for update in updates:
+        if "write_back" in update.meta:
+            update.target, update.args = _write_part, (update.target, update.meta["write_back"], *update.args)
+
+
+def _offer_in_place(host: fx.GraphModule, copies: Sequence[fx.Node], updates: Sequence[fx.Node]) -> None:
+    """Tell the last partition which of its results may overwrite which of its inputs. See `Program.updates`."""
+    work = [node for node in host.graph.nodes if node.op == "call_module" or "refusal" in node.meta]
+    last = next((node for node in reversed(work) if node not in updates and not is_scalar(node)), None)
+    if last is None or last.op != "call_module":
+        return
+    partition = getattr(host, last.target).graph
+    operands = dict(zip(last.args, partition.find_nodes(op="placeholder"), strict=True))
+    for copy in copies:
+        state, value = copy.all_input_nodes[0], copy.all_input_nodes[-1]
+        is_result = value.target is operator.getitem and value.args[0] is last and len(value.users) == 1
+        # Anything else that takes the input might hand the partition a second way to its memory.
+        is_unaliased = all(user is copy or user.op in ("call_module", "output") for user in state.users)
+        if is_result and is_unaliased and state.op == "placeholder" and state in operands:
+            operands[state].meta["state"] = partition.output_node().args[0][value.args[1]].meta["next_state"] = (
+                state.name
+            )
+
+
+def _copy_back(inputs: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    if done := [value for state, value in zip(inputs, values, strict=True) if state is value]:
+        torch.autograd.graph.increment_version(done)
+    if pairs := [(state, value) for state, value in zip(inputs, values, strict=True) if state is not value]:
+        foreach_copy_(*zip(*pairs, strict=True))
+        count_copy("an input is updated in place", sum([value.nbytes for _, value in pairs]))
+
+
+def _write_part(op: Callable[..., Any], source: int, *args: Any, **kwargs: Any) -> None:
+    op(*args, **kwargs)
+    count_copy("part of an input is updated in place", args[source].nbytes)

@@ -1,0 +1,175 @@
+"""Inputs that a graph updates in place."""
+
+import copy
+import gc
+import io
+
+import pytest
+import torch
+import xla_backend
+from torch.multiprocessing.reductions import StorageWeakRef
+from xla_backend._jax import CAN_HOLD_MEMORY
+from xla_backend.testing import assert_matches_eager
+
+in_place = pytest.mark.skipif(not CAN_HOLD_MEMORY, reason="this jaxlib cannot lend out a buffer that it updates")
+
+
+def compiled(function):
+    return torch.compile(function, backend="xla", options={"strict": True})
+
+
+def decay(state, fresh):
+    state.mul_(0.5).add_(fresh)
+
+
+def put_row(cache, row, position):
+    cache[position] = row
+    return cache[:4].sum()
+
+
+def copy_rows(cache, row, position):
+    cache.index_copy_(0, position, row[None])
+    cache.index_add_(0, position + 1, row[None], alpha=2)
+    return cache.amax(0)
+
+
+def write_slices(cache, row, position):
+    cache[3, 10:20] = row[:10]
+    cache[5] += row
+    cache[6:9:2] = cache[3] * 2
+    cache[7][position] = row[0]
+    return cache.sum(1)
+
+
+def append_and_advance(cache, row, position):
+    cache.index_copy_(0, position, row[None])
+    position.add_(1)
+    return row * 2
+
+
+def move_rows(cache, row, position):
+    first = cache[0].clone()
+    cache[0] = cache[1]
+    cache[1] = first + row
+
+
+@pytest.mark.parametrize("update", [put_row, copy_rows, write_slices, append_and_advance, move_rows])
+def test_a_partial_update_copies_only_what_changed_and_every_alias_sees_it(update):
+    cache, expected = torch.zeros(512, 256), torch.zeros(512, 256)
+    torch_view, numpy_view, step = cache.t(), cache.numpy(), compiled(update)
+    for index in (2, 100, 1):
+        row, position, same_position = torch.randn(256), torch.tensor([index]), torch.tensor([index])
+        torch.testing.assert_close(step(cache, row, position), update(expected, row, same_position))
+        assert torch.equal(position, same_position)
+        torch.testing.assert_close(torch_view.t(), expected)
+        torch.testing.assert_close(torch.from_numpy(numpy_view), expected)
+    assert xla_backend.stats().executions == 3
+    assert 0 < xla_backend.stats().bytes_copied < cache.nbytes / 20
+
+
+def test_a_bad_index_updates_no_row():
+    cache = torch.zeros(512, 256)
+    with pytest.raises(IndexError, match="out of bounds"):
+        compiled(put_row)(cache, torch.ones(256), torch.tensor([1, 512]))
+    assert not cache.any()
+
+
+@in_place
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_recurring_state_is_updated_where_it_lies(dtype, order):
+    def accumulate(state, fresh):
+        state.add_(fresh)
+
+    state = torch.zeros(256, 256, dtype=dtype).permute(order).clone()
+    expected, step = state.clone(), compiled(accumulate)
+    for call in range(5):
+        if call == 2:
+            xla_backend.reset_stats()
+            later_view = state[5]
+        fresh = torch.randint(9, state.shape).to(dtype)
+        version = state._version
+        step(state, fresh)
+        accumulate(expected, fresh)
+        assert state._version > version
+        assert torch.equal(state, expected)
+        assert state.stride() == expected.stride()
+    assert torch.equal(later_view, expected[5])
+    assert (xla_backend.stats().executions, xla_backend.stats().bytes_copied) == (3, 0)
+
+
+@pytest.mark.parametrize("share", [torch.Tensor.t, torch.Tensor.numpy, torch.Tensor.share_memory_, torch.to_dlpack])
+def test_state_that_something_else_uses_stays_at_its_address(share):
+    state, expected, step = torch.zeros(256, 256), torch.zeros(256, 256), compiled(decay)
+    other_user = share(state)
+    address = state.data_ptr()
+    for _ in range(4):
+        fresh = torch.randn(256, 256)
+        step(state, fresh)
+        decay(expected, fresh)
+    assert other_user is not None
+    assert state.data_ptr() == address
+    torch.testing.assert_close(state, expected)
+
+
+def test_states_of_one_shape_keep_their_own_values():
+    def rotate(a, b, c):
+        saved = a.clone()
+        a.copy_(b * 2)
+        b.copy_(c.t())
+        c.copy_(saved)
+
+    states = [torch.randn(256, 256) for _ in range(3)]
+    expected, step = copy.deepcopy(states), compiled(rotate)
+    for _ in range(4):
+        step(*states)
+        rotate(*expected)
+        torch.testing.assert_close(states, expected)
+
+
+def test_a_failed_check_leaves_state_as_it_was_and_the_next_call_works():
+    def add_rows(state, table, index):
+        state.add_(table[index])
+
+    state, table, step = torch.zeros(256, 256), torch.ones(4, 256), compiled(add_rows)
+    for _ in range(3):
+        step(state, table, torch.tensor([1]))
+    with pytest.raises(IndexError, match="out of bounds"):
+        step(state, table, torch.tensor([4]))
+    assert (state == 3).all()
+    step(state, table, torch.tensor([0]))
+    assert (state == 4).all()
+
+
+def test_state_outlives_its_executable_and_is_freed_with_its_tensor():
+    state, step = torch.zeros(256, 256), compiled(decay)
+    for _ in range(3):
+        step(state, torch.ones(256, 256))
+    xla_backend.clear_caches()
+    saved = io.BytesIO()
+    torch.save(state, saved)
+    saved.seek(0)
+    assert (torch.load(saved) == 1.75).all()
+    storage = StorageWeakRef(state.untyped_storage())
+    del state
+    gc.collect()
+    assert storage.expired()
+
+
+def test_autograd_notices_an_update_to_a_tensor_that_it_saved():
+    state, step = torch.ones(256, 256), compiled(decay)
+    for _ in range(3):
+        step(state, torch.ones(256, 256))
+    loss = (state * torch.ones(256, 256, requires_grad=True)).sum()
+    step(state, torch.ones(256, 256))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_update_happens_once_a_call(dynamic):
+    def count(total, sample):
+        total.add_(sample)
+        return total * 2
+
+    assert_matches_eager(count, [(torch.randn(n, 3), torch.randn(3)) for n in (4, 4, 6)], dynamic=dynamic)
