@@ -23,6 +23,7 @@ OPERATORS: dict[str, OpInfo] = {op.full_name: op for op in database.op_db}
 
 _ORDERING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "max", "min", "aminmax", "cummax", "cummin")
 _ACCUMULATING = ("cumsum", "cumprod", "logcumsumexp", "logsumexp", "softmax", "log_softmax")
+_TO_INTEGERS = ("byte", "char", "short", "int", "long")
 _MOST_SAMPLES_DRAWN = 300
 
 
@@ -117,7 +118,8 @@ def _with_special_values(op: OpInfo, samples: list[SampleInput]) -> Iterator[Sam
             divides_integers = op.rhs_make_tensor_kwargs.get("exclude_zero") and not x.is_floating_point()
             x, args = values[:, None], (values[values > 0] if divides_integers else values, *args[1:])
         elif isinstance(op, UnaryUfuncInfo):
-            x = values
+            # Converting NaN or an infinity to an integer is undefined in C++, and differs between processors.
+            x = values[values.isfinite()] if op.name in _TO_INTEGERS else values
         else:
             picked = values[torch.randint(len(values), x.shape)]
             x = torch.where(torch.rand(x.shape, device=x.device) < 0.3, picked, x)

@@ -1,10 +1,11 @@
-"""The operators without a rule that torch can express in ones that have."""
+"""The operators without a rule that can be expressed in ones that have, mostly by torch's own decompositions."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, fx
 
 from xla_backend._torch import OpOverload, core_aten_decompositions, get_decompositions
 from xla_backend.lowering.registry import rule_for
@@ -13,17 +14,75 @@ from xla_backend.rewrites.foreach import foreach_decompositions
 aten = torch.ops.aten
 
 _BEYOND_CORE = (
-    "_adaptive_avg_pool2d _addmm_activation addmv as_strided_copy bucketize diagonal_scatter dist grid_sampler_2d "
-    "narrow_copy new_empty_strided permute_copy polar rrelu_with_noise_backward tril_indices triu_indices unbind_copy "
-    "upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d view_copy"
+    "_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional addmv as_strided_copy "
+    "batch_norm_backward dist ldexp linalg_vector_norm narrow_copy new_empty_strided permute_copy polar "
+    "rrelu_with_noise_backward tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d "
+    "upsample_trilinear3d view_copy"
 )
+_COPIED_VIEWS = {
+    aten.detach_copy.default: aten.alias.default,
+    aten.select_copy.int: aten.select.int,
+    aten.slice_copy.Tensor: aten.slice.Tensor,
+    aten.view_as_complex_copy.default: aten.view_as_complex.default,
+    aten.view_as_real_copy.default: aten.view_as_real.default,
+}
+
+
+def _copy_of_view(view: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return view(*args, **kwargs).clone(memory_format=torch.contiguous_format)
+
+
+def _addbmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
+    return torch.addmm(bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors)
+
+
+def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    wide = v.to(norms.dtype)
+    grad_g = (grad * wide).sum_to_size(norms.shape) / norms
+    return (g / norms * (grad - wide * (grad_g / norms))).to(v.dtype), grad_g.to(g.dtype)
+
+
+def _unique_consecutive(x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    """It still falls back. But torch's fake result has the wrong rank for a negative `dim`, and we trust those."""
+    return NotImplemented if dim is None or dim >= 0 else aten.unique_consecutive(x, inverse, counts, dim + x.ndim)
+
+
+def _unless_integer(decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Which integer a point between two others truncates to depends on the last bit of eager's arithmetic."""
+    dtype = kwargs.get("dtype")
+    is_inexact = dtype is None or dtype.is_floating_point or dtype.is_complex
+    return decomposition(*args, **kwargs) if is_inexact else NotImplemented
 
 
 @functools.cache
 def _candidates() -> dict[Any, Callable[..., Any]]:
-    beyond_core = get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
-    return {**core_aten_decompositions(), **beyond_core, **foreach_decompositions()}
+    spaced = get_decompositions([aten.linspace, aten.logspace])
+    return {
+        **core_aten_decompositions(),
+        **{op: functools.partial(_unless_integer, decomposition) for op, decomposition in spaced.items()},
+        **get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()]),
+        **foreach_decompositions(),
+        **{op: functools.partial(_copy_of_view, view) for op, view in _COPIED_VIEWS.items()},
+        aten.addbmm.default: _addbmm,
+        aten._weight_norm_interface_backward.default: _weight_norm_backward,
+        aten.unique_consecutive.default: _unique_consecutive,
+    }
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    return {op: decomposition for op, decomposition in _candidates().items() if rule_for(op) is None}
+    table = {op: decomposition for op, decomposition in _candidates().items() if rule_for(op) is None}
+    if hasattr(torch.ops.prims, "fma"):  # Dynamo defines it only once it has a use for it.
+        table[torch.ops.prims.fma.default] = lambda x, y, z: x * y + z
+    return table
+
+
+def unwrap_linalg_checks(module: fx.GraphModule) -> None:
+    """Newer torch wraps this check in `with_effects`, whose token is no tensor and so cannot enter a program."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        token, op, *args = node.args
+        if op is aten._linalg_check_errors.default:
+            for user in list(node.users):
+                user.replace_all_uses_with(token)
+                graph.erase_node(user)
+            node.target, node.args, node.meta["val"] = op, tuple(args), None

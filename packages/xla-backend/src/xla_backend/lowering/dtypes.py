@@ -1,5 +1,7 @@
 """torch's dtypes in JAX, and torch's casts."""
 
+import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -51,7 +53,16 @@ def cast(value: Any, dtype: np.dtype[Any]) -> Array:
         value = lax.convert_element_type(value, np.int32)
     elif opmath(dtype) != dtype and value.dtype != dtype:
         value = lax.convert_element_type(value, np.float32)
+        if dtype.itemsize == 1 and (limit := _saturation(dtype)):
+            value = jnp.clip(value, -limit, limit)
     return lax.convert_element_type(value, dtype)
+
+
+@functools.cache
+def _saturation(dtype: np.dtype[Any]) -> float | None:
+    """The value that eager makes of an overflow, if it is a finite one. For float8 that depends on torch's version."""
+    overflow = torch.full((), math.inf, dtype=torch.float32, device="cpu").to(TORCH_DTYPES[dtype]).item()
+    return overflow if math.isfinite(overflow) else None
 
 
 def widen(array: Array) -> Array:

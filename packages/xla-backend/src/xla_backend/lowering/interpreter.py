@@ -48,6 +48,8 @@ def _lower(ctx: Context, values: dict[fx.Node, Any]) -> Any:
     expected = node.meta.get("val")
     if isinstance(expected, torch.Tensor) and not expected.numel():
         return jnp.zeros(ctx.shape, ctx.dtype)
+    if isinstance(expected, list | tuple) and all(isinstance(x, torch.Tensor) and not x.numel() for x in expected):
+        return [_conform(ctx, 0, tensor) for tensor in expected]
     args, kwargs = node.args, node.kwargs
     if isinstance(node.target, OpOverload):
         given = arguments(node)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from jax import Array, lax
 from torch import fx
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import cast, opmath
+from xla_backend.lowering.dtypes import cast, is_float, opmath, widen
 from xla_backend.lowering.registry import Operator, Refusal, lowers
+from xla_backend.lowering.simplifier import sealed, would_merge
 from xla_backend.nodes import tensors_at
 
 aten = torch.ops.aten
@@ -48,6 +50,32 @@ def opaque(value: Array) -> Array:
     return value if isinstance(value, Array) else lax.optimization_barrier(jnp.asarray(value))
 
 
+def adjoint(matrices: Array) -> Array:
+    return matrices.mT.conj()
+
+
+def diagonal_of(matrices: Array) -> Array:
+    return jnp.diagonal(matrices, 0, -2, -1)
+
+
+def extreme(reduce: Callable[..., Array], x: Array, axes: tuple[int, ...]) -> Array:
+    """`jnp.max` or `jnp.min`, with the NaNs that XLA's library reductions can drop."""
+    result = reduce(widen(x), axes)
+    return jnp.where(jnp.any(jnp.isnan(x), axes), np.nan, result) if is_float(x.dtype) else result
+
+
+def pull_back(function: Callable[..., Any], grads: Any, *operands: Array) -> Any:
+    """The gradients of the operands, given those of `function`'s results. Half precision is widened first."""
+    return jax.vjp(function, *map(widen, operands))[1](jax.tree.map(widen, grads))
+
+
+def refuse_half(node: fx.Node) -> str | None:
+    """For operators that eager has in single and double precision only, so that it raises its own error."""
+    first = tensors_at(node)[0].dtype
+    is_served = (first.is_floating_point or first.is_complex) and first.itemsize >= 4
+    return None if is_served else "its lowering takes single and double precision only"
+
+
 def refuse_complex(node: fx.Node) -> str | None:
     return "its lowering takes real numbers only" if any(t.is_complex() for t in tensors_at(node)) else None
 
@@ -66,8 +94,11 @@ def elementwise(*ops: Operator, refuse: Refusal | None = None) -> Callable[[Call
 def compute(ctx: Context, function: Callable[..., Any], *operands: Operand) -> Any:
     """Apply an elementwise function as eager does: promote to the result's dtype, compute wide, round once."""
 
+    needs_seal = would_merge(ctx.node)
+
     def promoted(*values: Operand) -> Array:
-        return cast(function(*(promote(value, ctx.dtype) for value in values)), ctx.dtype)
+        wide = [promote(value, ctx.dtype) for value in values]
+        return cast(function(*map(sealed, wide) if needs_seal else wide), ctx.dtype)
 
     return ctx.map(promoted, *operands)
 

@@ -12,8 +12,9 @@ import torch
 from jax import Array, lax
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import JAX_DTYPES, cast, is_complex, is_inexact, widen
+from xla_backend.lowering.dtypes import JAX_DTYPES, cast, is_complex, is_float, is_inexact, widen
 from xla_backend.lowering.registry import lowers
+from xla_backend.lowering.simplifier import divide
 from xla_backend.lowering.support import Operand, aten, compute, elementwise, opaque, prims, refuse_complex
 from xla_backend.nodes import value_of
 
@@ -22,9 +23,13 @@ def _scaled(value: Array, alpha: Operand) -> Array:
     return value if not isinstance(alpha, Array) and alpha == 1 else jnp.multiply(value, cast(alpha, value.dtype))
 
 
-elementwise(aten.add.Tensor, aten.add.Scalar)(
-    lambda x, y, scale=1, alpha=1: jnp.add(x, _scaled(_scaled(y, scale), alpha))
-)
+@elementwise(aten.add.Tensor, aten.add.Scalar)
+def _add(x: Array, y: Array, scale: Operand = 1, alpha: Operand = 1) -> Array:
+    # XLA drops `+ 0`, which is how programs turn -0.0 into 0.0.
+    is_zero = not isinstance(y, Array) and is_float(y.dtype) and y == 0
+    return jnp.add(x, _scaled(_scaled(opaque(y) if is_zero else y, scale), alpha))
+
+
 elementwise(aten.sub.Tensor, aten.sub.Scalar)(lambda x, y, scale=1, alpha=1: x - _scaled(_scaled(y, scale), alpha))
 elementwise(aten.mul.Tensor, aten.mul.Scalar)(jnp.multiply)
 elementwise(aten.neg.default, aten._neg_view.default)(lax.neg)
@@ -54,13 +59,32 @@ elementwise(aten.clamp)(jnp.clip)
 def _round(x: Array, decimals: int = 0) -> Array:
     if not decimals:
         return jnp.round(x)
-    scale = opaque(cast(10.0 ** abs(decimals), x.dtype))
-    return jnp.round(x * scale) / scale if decimals > 0 else jnp.round(x / scale) * scale
+    scale = cast(10.0 ** abs(decimals), x.dtype)
+    return divide(jnp.round(x * scale), scale) if decimals > 0 else jnp.round(divide(x, scale)) * scale
 
 
 @lowers(aten.abs.default)
 def _abs(ctx: Context, x: Array) -> Any:
     return ctx.map(jnp.abs, x)
+
+
+@lowers(aten.angle.default)
+def _angle(ctx: Context, x: Array) -> Any:
+    if is_complex(x.dtype):
+        return ctx.map(jnp.angle, x)
+    # Versions of torch disagree on whether -0.0 is negative.
+    is_negative = jnp.signbit if torch.full((), -0.0, device="cpu").angle() else lambda x: x < 0
+    return compute(ctx, lambda x: jnp.where(jnp.isnan(x), x, jnp.where(is_negative(x), math.pi, 0)), x)
+
+
+@lowers(aten.frexp.Tensor)
+def _frexp(ctx: Context, x: Array) -> list[Array]:
+    """A denormal is read from its bits, since XLA may take it for zero."""
+    x = widen(x)
+    kind, bits = np.finfo(x.dtype), lax.bitcast_convert_type(abs(x), np.dtype(f"int{8 * x.itemsize}"))
+    is_denormal = (bits > 0) & (bits >> kind.nmant == 0)
+    mantissa, exponent = jnp.frexp(jnp.where(is_denormal, jnp.copysign(cast(bits, x.dtype), x), x))
+    return [mantissa, jnp.where(is_denormal, exponent + kind.minexp - kind.nmant, exponent)]
 
 
 @lowers(aten.where.self)
@@ -78,25 +102,21 @@ def _check_divisor(ctx: Context, divisor: Operand) -> None:
         ctx.check(cast(divisor, ctx.dtype) != 0)
 
 
-def _divide(x: Array, y: Array) -> Array:
-    is_power_of_two = not isinstance(y, Array) and not is_complex(y.dtype) and abs(math.frexp(y)[0]) == 0.5
-    return jnp.divide(x, y if is_power_of_two else opaque(y))
-
-
 def _floor_divide(x: Array, y: Array) -> Array:
     if not is_inexact(x.dtype):
         return jnp.floor_divide(x, y)
-    return jnp.where(y == 0, _divide(x, y), jnp.floor_divide(x, opaque(y)))
+    exact, floored = divide(x, y), jnp.floor_divide(x, y)
+    return jnp.where(y == 0, exact, jnp.where(floored == 0, jnp.copysign(floored, exact), floored))
 
 
 def _trunc_divide(x: Array, y: Array) -> Array:
-    return jnp.trunc(_divide(x, y)) if is_inexact(x.dtype) else lax.div(x, y)
+    return jnp.trunc(divide(x, y)) if is_inexact(x.dtype) else lax.div(x, y)
 
 
 @lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _div(ctx: Context, x: Operand, y: Operand, rounding_mode: str | None = None) -> Any:
     _check_divisor(ctx, y)
-    return compute(ctx, {None: _divide, "floor": _floor_divide, "trunc": _trunc_divide}[rounding_mode], x, y)
+    return compute(ctx, {None: divide, "floor": _floor_divide, "trunc": _trunc_divide}[rounding_mode], x, y)
 
 
 @lowers(aten.floor_divide)

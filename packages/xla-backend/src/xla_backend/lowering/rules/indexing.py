@@ -31,6 +31,13 @@ def _take(ctx: Context, x: Array, dim: int, index: Array) -> Any:
 
 lowers(aten.embedding.default)(lambda ctx, weight, index, *_: _take(ctx, weight, 0, index))
 lowers(aten.index_select.default)(lambda ctx, x, dim, index: _take(ctx, jnp.atleast_1d(x), dim, index.reshape(-1)))
+lowers(aten.take.default)(lambda ctx, x, index: _index(ctx, x.reshape(-1), [index]))
+
+
+@lowers(aten.repeat_interleave.Tensor)
+def _repeat_interleave(ctx: Context, repeats: Array) -> Array:
+    ctx.check((repeats >= 0) & (jnp.sum(repeats) == ctx.shape[0]))
+    return jnp.repeat(jnp.arange(repeats.size), repeats, total_repeat_length=ctx.shape[0])
 
 
 @lowers(aten.gather.default)
@@ -90,10 +97,55 @@ def _index_put(ctx: Context, x: Array, indices: Sequence[Array | None], values: 
     return _combine(x.at[_subscript(ctx, x, indices)], values, accumulate)
 
 
-def _along(ctx: Context, x: Array, dim: int, index: Array) -> Any:
-    """The slices of `x` that a one-dimensional index picks, ready for an update."""
+@lowers(aten.put.default)
+def _put(ctx: Context, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
+    return _index_put(ctx, x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).reshape(x.shape)
+
+
+@lowers(aten.masked_scatter.default)
+def _masked_scatter(ctx: Context, x: Array, mask: Array, source: Array) -> Array:
+    mask = jnp.broadcast_to(mask, ctx.shape)
+    counts = jnp.cumsum(mask.reshape(-1), dtype=_INT64)
+    ctx.check(counts[-1] <= source.size)
+    return jnp.where(mask, jnp.take(source, counts.reshape(ctx.shape) - 1, mode="clip"), x) if source.size else x
+
+
+@lowers(aten.masked_scatter_backward.default)
+def _masked_scatter_backward(ctx: Context, grad: Array, mask: Array, _shape: Sequence[int]) -> Array:
+    mask, blank = jnp.broadcast_to(mask, grad.shape).reshape(-1), jnp.zeros(ctx.shape, grad.dtype).reshape(-1)
+    sources = jnp.where(mask, jnp.cumsum(mask, dtype=_INT64) - 1, blank.size)
+    return blank.at[sources].set(grad.reshape(-1), mode="drop").reshape(ctx.shape)
+
+
+def _slices(ctx: Context, x: Array, dim: int, index: Array, *, wraps: bool = False) -> tuple[Any, ...]:
+    """The subscript for the slices of `x` that a one-dimensional index picks."""
+    return (slice(None),) * (dim % x.ndim) + (checked(ctx, index.reshape(-1), x.shape[dim], wraps=wraps),)
+
+
+def _along(ctx: Context, x: Array, dim: int, index: Array, *, wraps: bool = False) -> Any:
     x = jnp.atleast_1d(x)
-    return x.at[(slice(None),) * (dim % x.ndim) + (checked(ctx, index.reshape(-1), x.shape[dim]),)]
+    return x.at[_slices(ctx, x, dim, index, wraps=wraps)]
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(ctx: Context, x: Array, dim: int, index: Array, value: Operand) -> Array:
+    return _combine(_along(ctx, x, dim, index, wraps=True), cast(value, x.dtype), accumulate=False)
+
+
+@lowers(aten.index_reduce.default)
+def _index_reduce(
+    ctx: Context, x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool
+) -> Array:
+    x = widen(jnp.atleast_1d(x))
+    return reduce_at(x, _slices(ctx, x, dim, index), widen(source), reduce, include_self)
+
+
+@lowers(aten.embedding_renorm.default)
+def _embedding_renorm(ctx: Context, weight: Array, index: Array, limit: float, p: float) -> Array:
+    chosen = _along(ctx, weight, 0, index, wraps=True)
+    rows = widen(chosen.get(mode="clip"))
+    norms = jnp.linalg.norm(rows, p, axis=1, keepdims=True)
+    return _combine(chosen, cast(jnp.where(norms > limit, rows * (limit / (norms + 1e-7)), rows), weight.dtype), False)
 
 
 @lowers(aten.index_copy.default)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -103,3 +104,38 @@ lowers(aten.randint.default, refuse=_refuse)(lambda ctx, high, _size: _randint(c
 lowers(aten.randint_like.default, refuse=_refuse)(lambda ctx, _like, high: _randint(ctx, 0, high))
 lowers(aten.randint_like.low_dtype, refuse=_refuse)(lambda ctx, _like, low, high: _randint(ctx, low, high))
 lowers(aten.randperm.default, refuse=_refuse)(lambda ctx, count: jnp.argsort(ctx.random_bits((count,))))
+
+
+@lowers(aten.cauchy.default, refuse=_refuse)
+def _cauchy(ctx: Context, _like: Array, median: float, sigma: float) -> Array:
+    return median + sigma * lax.tan(math.pi * (_fine_uniform(ctx) - 0.5))
+
+
+@lowers(aten.geometric.default, refuse=_refuse)
+def _geometric(ctx: Context, _like: Array, chance: float) -> Array:
+    return lax.floor(lax.log1p(-_fine_uniform(ctx)) / math.log1p(-chance)) + 1
+
+
+lowers(aten.log_normal.default, refuse=_refuse)(lambda ctx, _like, mean, std: lax.exp(_normal(ctx, mean, std)))
+
+
+@lowers(aten.rrelu_with_noise_functional.default, refuse=_refuse)
+def _rrelu(
+    ctx: Context, x: Array, noise: Array, low: float, high: float, training: bool, _generator: None
+) -> list[Any]:
+    slope = jnp.where(x <= 0, _uniform(ctx, x, low, high) if training else (low + high) / 2, 1)
+    return [widen(x) * slope, slope if training else noise]
+
+
+@lowers(aten.multinomial.default, refuse=_refuse)
+def _multinomial(ctx: Context, weights: Array, count: int, replacement: bool) -> Array:
+    weights = cast(jnp.atleast_2d(weights), np.dtype(np.float64))
+    ctx.check((weights >= 0) & (weights < np.inf) & jnp.any(weights > 0, -1, keepdims=True))
+    if replacement or count == 1:
+        totals = jnp.cumsum(weights, -1)
+        # A sum in tree order can step where the weight is zero, which must never be drawn.
+        totals = lax.cummax(jnp.where(weights > 0, totals, 0), 1)
+        draws = (1 - unit_uniform(ctx, (len(weights), count), weights.dtype)) * totals[:, -1:]
+        return jax.vmap(jnp.searchsorted)(totals, draws)
+    waits = -lax.log1p(-unit_uniform(ctx, weights.shape, weights.dtype))
+    return lax.top_k(jnp.where(weights > 0, weights / waits, 0), count)[1]

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import cast, is_complex, is_float, widen
+from xla_backend.lowering.dtypes import cast, is_complex, widen
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import Dims, aten, axes_of, count_along, opaque, prims
+from xla_backend.lowering.simplifier import divide
+from xla_backend.lowering.support import Dims, aten, axes_of, count_along, extreme, prims, refuse_complex
 
 
 def _accumulated(ctx: Context, x: Array) -> Array:
@@ -28,19 +29,13 @@ def _sum(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
 @lowers(aten.mean.default, aten.mean.dim)
 def _mean(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
     total = _sum(ctx, x, dims)
-    return total / opaque(cast(count_along(x, axes_of(x, dims)), total.dtype))
+    return divide(total, cast(count_along(x, axes_of(x, dims)), total.dtype))
 
 
 @lowers(aten.prod.default, aten.prod.dim_int, prims.prod.default)
 def _prod(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
     x = _accumulated(ctx, x)
     return jnp.prod(x, axes_of(x, dims), dtype=x.dtype)
-
-
-def extreme(reduce: Callable[..., Array], x: Array, axes: tuple[int, ...]) -> Array:
-    """`jnp.max` or `jnp.min`, with the NaNs that XLA's library reductions can drop."""
-    result = reduce(widen(x), axes)
-    return jnp.where(jnp.any(jnp.isnan(x), axes), np.nan, result) if is_float(x.dtype) else result
 
 
 def _extreme(reduce: Callable[..., Array], ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
@@ -69,7 +64,8 @@ def _truth(reduce: Callable[..., Array], ctx: Context, x: Array, dims: Dims = No
 
 
 lowers(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_truth, jnp.any))
-lowers(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_truth, jnp.all))
+lowers(aten._is_any_true.default)(functools.partial(_truth, jnp.any))
+lowers(aten._is_all_true.default, aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_truth, jnp.all))
 
 
 @lowers(aten.var_mean.correction)
@@ -96,6 +92,24 @@ def _scan(scan: Callable[..., Array], ctx: Context, x: Array, dim: int) -> Array
 
 lowers(aten.cumsum.default)(functools.partial(_scan, jnp.cumsum))
 lowers(aten.cumprod.default)(functools.partial(_scan, jnp.cumprod))
+lowers(aten.logcumsumexp.default, aten._logcumsumexp.default, refuse=refuse_complex)(
+    functools.partial(_scan, lambda x, dim, dtype: lax.cumlogsumexp(x, dim % x.ndim))
+)
+
+
+def _running_extreme(scan: Callable[..., Array], ctx: Context, x: Array, dim: int) -> list[Any]:
+    """The last of equal values wins, and after a NaN only another NaN does."""
+    if not x.ndim:
+        return [x, 0]
+    dim, keys = dim % x.ndim, cast(x, np.dtype(np.uint8)) if x.dtype == np.bool_ else widen(x)
+    steps = lax.broadcasted_iota(np.int64, x.shape, dim)
+    last_nan = lax.cummax(jnp.where(keys != keys, steps, -1), dim)
+    positions = jnp.where(last_nan < 0, lax.cummax(jnp.where(keys == scan(keys, dim), steps, 0), dim), last_nan)
+    return [jnp.take_along_axis(x, positions, dim, mode="promise_in_bounds"), positions]
+
+
+lowers(aten.cummax.default)(functools.partial(_running_extreme, lax.cummax))
+lowers(aten.cummin.default)(functools.partial(_running_extreme, lax.cummin))
 
 
 def _shifted(x: Array, axes: tuple[int, ...]) -> Array:

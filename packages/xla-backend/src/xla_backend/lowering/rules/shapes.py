@@ -1,5 +1,6 @@
 """Views, and the operators that only move elements."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from xla_transfer import dense_order
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import Operand, aten, prims
+from xla_backend.lowering.support import Operand, aten, prims, pull_back
 from xla_backend.nodes import arguments, is_view, tensors_at, value_of
 from xla_backend.symbols import free_symbols
 
@@ -125,6 +126,26 @@ def _constant_pad(ctx: Context, x: Array, pad: Sequence[int], value: Operand) ->
     return ctx.layouts.restore(padded, order)
 
 
+def _pad_edges(mode: str, ctx: Context, x: Array, pad: Sequence[int]) -> Array:
+    """Reflect or replicate. A negative width crops, and what it crops is still seen by the other side's padding."""
+    for index in range(0, len(pad), 2):
+        axis, widths = x.ndim - 1 - index // 2, pad[index : index + 2]
+        grown = [(0, 0)] * x.ndim
+        grown[axis] = (max(widths[0], 0), max(widths[1], 0))
+        start = max(-widths[0], 0)
+        x = lax.slice_in_dim(jnp.pad(x, grown, mode), start, start + x.shape[axis] + sum(widths), axis=axis)
+    return x
+
+
+def _pad_edges_backward(mode: str, ctx: Context, grad: Array, x: Array, pad: Sequence[int]) -> Any:
+    return pull_back(lambda x: _pad_edges(mode, ctx, x, pad), grad, x)[0]
+
+
+for (_name, _mode), _rank in itertools.product({"reflection": "reflect", "replication": "edge"}.items(), (1, 2, 3)):
+    lowers(getattr(aten, f"{_name}_pad{_rank}d").default)(functools.partial(_pad_edges, _mode))
+    lowers(getattr(aten, f"{_name}_pad{_rank}d_backward").default)(functools.partial(_pad_edges_backward, _mode))
+
+
 @lowers(aten.flip.default, prims.rev.default)
 def _flip(ctx: Context, x: Array, dims: Sequence[int]) -> Array:
     return lax.rev(x, [dim % x.ndim for dim in dims]) if x.ndim else x
@@ -169,6 +190,13 @@ def _slice_scatter(
 @lowers(aten.select_scatter.default)
 def _select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: int) -> Array:
     return lax.dynamic_update_index_in_dim(x, cast(source, x.dtype), index % x.shape[dim], dim % x.ndim)
+
+
+@lowers(aten.diagonal_scatter.default)
+def _diagonal_scatter(ctx: Context, x: Array, source: Array, offset: int, first: int, second: int) -> Array:
+    steps, matrices = jnp.arange(source.shape[-1]), jnp.moveaxis(x, (first, second), (-2, -1))
+    written = matrices.at[..., steps + max(-offset, 0), steps + max(offset, 0)].set(cast(source, x.dtype))
+    return jnp.moveaxis(written, (-2, -1), (first, second))
 
 
 @lowers(aten.slice_backward.default)

@@ -1,5 +1,9 @@
 """Sorting and selecting by rank."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -37,3 +41,39 @@ def _topk(ctx: Context, x: Array, k: int, dim: int, largest: bool, _sorted: bool
     else:
         order = lax.slice_in_dim(sort_order(x, dim, largest), 0, k, axis=dim % x.ndim)
     return [jnp.take_along_axis(x, order, dim, mode="promise_in_bounds"), order]
+
+
+def _ranked(x: Array, dim: int, rank: Callable[[Array], Any]) -> list[Array]:
+    """The value and the index at some place in sorted order. `rank` finds the place, given rows of sorted values."""
+    rows = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
+    order = sort_order(rows, -1, descending=False)
+    ordered = jnp.take_along_axis(rows, order, -1, mode="promise_in_bounds")
+    place = jnp.broadcast_to(rank(ordered), rows.shape[:-1])[..., None]
+    return [jnp.take_along_axis(part, place, -1, mode="clip") for part in (ordered, order)]
+
+
+def _middle_of_numbers(ordered: Array) -> Array:
+    return jnp.maximum(jnp.sum(ordered == ordered, -1) - 1, 0) // 2
+
+
+def _middle_or_first_nan(ordered: Array) -> Array:
+    numbers, length = jnp.sum(ordered == ordered, -1), ordered.shape[-1]
+    return jnp.where(numbers < length, numbers, (length - 1) // 2)
+
+
+def _end_of_longest_run(ordered: Array) -> Array:
+    steps = lax.broadcasted_iota(np.int64, ordered.shape, ordered.ndim - 1)
+    run_starts = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1, -1), steps, 0), ordered.ndim - 1)
+    return jnp.argmax(steps - run_starts, -1)
+
+
+def _median_of_all(rank: Callable[[Array], Array], ctx: Context, x: Array) -> Any:
+    return _ranked(x.reshape(-1), 0, rank)[0] if x.size else np.nan
+
+
+lowers(aten.kthvalue.default)(lambda ctx, x, k, dim, _keepdim: _ranked(x, dim, lambda _: k - 1))
+lowers(aten.mode.default)(lambda ctx, x, dim, _keepdim: _ranked(x, dim, _end_of_longest_run))
+lowers(aten.median.dim)(lambda ctx, x, dim, _keepdim: _ranked(x, dim, _middle_or_first_nan))
+lowers(aten.nanmedian.dim)(lambda ctx, x, dim, _keepdim: _ranked(x, dim, _middle_of_numbers))
+lowers(aten.median.default)(functools.partial(_median_of_all, _middle_or_first_nan))
+lowers(aten.nanmedian.default)(functools.partial(_median_of_all, _middle_of_numbers))

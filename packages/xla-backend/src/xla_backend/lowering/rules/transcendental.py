@@ -7,9 +7,9 @@ from jax import Array, lax
 
 from xla_backend.lowering.support import aten, elementwise
 
-for (
-    _name
-) in ["acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "erfc", "exp", "expm1", "log", "log1p", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"]:
+_NAMED_ALIKE = "acos acosh asin asinh atan atanh cos cosh erf erfc exp expm1 log log1p rsqrt sin sinh sqrt tan tanh"
+
+for _name in _NAMED_ALIKE.split():
     elementwise(getattr(aten, _name).default)(getattr(lax, _name))
 
 elementwise(aten.exp2.default)(lambda x: jnp.power(2, x))
@@ -18,7 +18,6 @@ elementwise(aten.log10.default)(jnp.log10)
 elementwise(aten.atan2.default)(jnp.arctan2)
 elementwise(aten.hypot.default)(jnp.hypot)
 elementwise(aten.erfinv.default)(lax.erf_inv)
-elementwise(aten.lgamma.default)(lax.lgamma)
 
 
 def _sigmoid(x: Array) -> Array:
@@ -30,6 +29,7 @@ elementwise(aten.silu.default)(lambda x: x / (1 + lax.exp(-x)))
 elementwise(aten.relu.default)(lambda x: jnp.maximum(x, 0))
 elementwise(aten.hardtanh.default)(jnp.clip)
 elementwise(aten.leaky_relu.default)(lambda x, slope: jnp.where(x > 0, x, x * slope))
+elementwise(aten.hardshrink_backward.default)(lambda grad, x, limit: jnp.where(abs(x) <= limit, 0, grad))
 elementwise(aten.threshold_backward.default)(lambda grad, x, threshold: jnp.where(x <= threshold, 0, grad))
 
 

@@ -1,0 +1,108 @@
+"""`embedding_bag`, and its gradients."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from torch import fx
+
+from xla_backend.lowering.context import Context
+from xla_backend.lowering.dtypes import cast, widen
+from xla_backend.lowering.registry import lowers
+from xla_backend.lowering.rules.indexing import checked
+from xla_backend.lowering.support import aten
+from xla_backend.nodes import arguments
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+def _bag_of_each(index: Array, offsets: Array) -> Array:
+    return jnp.cumsum(jnp.zeros(index.shape, np.int64).at[offsets].add(1, mode="drop")) - 1
+
+
+def _bag_unless_padding(index: Array, offsets: Array, padding: int) -> Array:
+    """Padding goes to a bag that does not exist."""
+    return jnp.where(index == padding, len(offsets), _bag_of_each(index, offsets))
+
+
+def _rows(x: Array, index: Array) -> Array:
+    """Zeros where the index is too large."""
+    return widen(x).at[index].get(mode="fill", fill_value=0) if x.size else jnp.zeros(index.shape + x.shape[1:])
+
+
+def _largest(rows: Array, index: Array, bags: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Each bag's maximum, and the row that it came from. Eager passes over a NaN unless it is the bag's first value."""
+    order, count = jnp.arange(len(index))[:, None], len(index)
+    first = jnp.full((shape[0], 1), count).at[bags].min(order, mode="drop")
+    keys = jnp.where(jnp.isnan(rows), jnp.where(_rows(first, bags) == order, np.inf, -np.inf), rows)
+    top = jnp.full(shape, -np.inf, keys.dtype).at[bags].max(keys, mode="drop")
+    chosen = jnp.full(shape, count).at[bags].min(jnp.where(keys == _rows(top, bags), order, count), mode="drop")
+    return jnp.take_along_axis(rows, chosen, 0, mode="fill", fill_value=0), _rows(index, chosen)
+
+
+@lowers(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def _embedding_bag(
+    ctx: Context,
+    weight: Array,
+    index: Array,
+    offsets: Array,
+    _by_frequency: bool,
+    mode: int,
+    _sparse: bool,
+    scales: Array | None,
+    _has_end: bool,
+    padding: int,
+) -> list[Any]:
+    ctx.check(offsets[:1] == 0)
+    ctx.check(jnp.diff(offsets, append=len(index)) >= 0)
+    if not index.size:
+        return [0, 0, 0, 0]
+    rows, bags = _rows(weight, checked(ctx, index, len(weight))), _bag_unless_padding(index, offsets, padding)
+    sizes = jnp.zeros(ctx.shapes[2], np.int64).at[bags].add(1, mode="drop")
+    if mode == _MAX:
+        largest, sources = _largest(rows, index, bags, ctx.shape)
+        return [largest, _bag_of_each(index, offsets), sizes, sources]
+    rows = rows if scales is None else rows * widen(scales)[:, None]
+    total = jnp.zeros(ctx.shape, rows.dtype).at[bags].add(rows, mode="drop")
+    if mode == _MEAN:
+        total /= cast(jnp.maximum(sizes[: len(total), None], 1), total.dtype)
+    return [total, _bag_of_each(index, offsets), sizes, 0]
+
+
+def _refuse_backward(node: fx.Node) -> str | None:
+    given = arguments(node)
+    return "its gradient is sparse or scaled by frequency" if given["sparse"] or given["scale_grad_by_freq"] else None
+
+
+@lowers(aten._embedding_bag_backward.default, refuse=_refuse_backward)
+def _weight_gradient(
+    ctx: Context,
+    grad: Array,
+    index: Array,
+    offsets: Array,
+    _bags: Array,
+    sizes: Array,
+    sources: Array,
+    _rows_in_all: int,
+    _by_frequency: bool,
+    mode: int,
+    _sparse: bool,
+    scales: Array | None,
+    padding: int,
+) -> Array:
+    grad, sizes = widen(grad), sizes[: len(grad), None]
+    blank = jnp.zeros(ctx.shape, grad.dtype)
+    if mode == _MAX:
+        return blank.at[sources, jnp.arange(grad.shape[1])].add(jnp.where(sizes > 0, grad, 0), mode="drop")
+    if mode == _MEAN:
+        grad /= cast(jnp.maximum(sizes, 1), grad.dtype)
+    rows = cast(_rows(grad, _bag_unless_padding(index, offsets, padding)), grad.dtype)
+    return blank.at[index].add(rows if scales is None else rows * widen(scales)[:, None], mode="drop")
+
+
+@lowers(aten._embedding_bag_per_sample_weights_backward.default)
+def _scales_gradient(
+    ctx: Context, grad: Array, weight: Array, index: Array, offsets: Array, _bags: Array, _mode: int, padding: int
+) -> Array:
+    return jnp.sum(_rows(grad, _bag_unless_padding(index, offsets, padding)) * _rows(weight, index), -1)
