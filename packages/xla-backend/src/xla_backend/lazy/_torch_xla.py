@@ -36,6 +36,9 @@ get_seed: Callable[[str], int] = _C._xla_get_rng_seed
 set_seed: Callable[[int, str], None] = _C._xla_set_rng_seed
 build_hlo: Callable[[Sequence[Tensor]], bytes] = _C._get_xla_tensors_hlo_proto
 
+_XLA_TYPES: dict[torch.dtype, str] = xla_builder._PT_XLA_TYPE_MAP
+DTYPES = frozenset(_XLA_TYPES)
+
 # The tensor ids of graph parameters that belong to no tensor.
 SEED_ID: int = _C._get_seed_info_id()
 SCALAR_ID = -1
@@ -118,11 +121,12 @@ def integer_quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
     return _build("div", operator.truediv, dividend, divisor)
 
 
-def stored_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Like `to`, but also where a kernel reports one type and stores another, as dropout does with its mask."""
-    tensor, wanted = tensor.to(dtype), xla_builder.Op.from_torch_type(dtype)
-    is_stored_so = _C._xla_op_tensor_shape(tensor, "")["type"] == wanted
-    return tensor if is_stored_so else _build("cast", lambda op: op.cast(wanted), tensor)
+def truly_typed(tensor: Tensor) -> Tensor:
+    """The tensor, stored in its own dtype. Some kernels report one and store another, as for `int32 + 0-d int64`."""
+    wanted = _XLA_TYPES[tensor.dtype]
+    if _C._xla_op_tensor_shape(tensor, "")["type"] == wanted:
+        return tensor
+    return _build("cast", lambda op: op.cast(wanted), tensor)
 
 
 def barrier(tensor: Tensor) -> Tensor:
@@ -168,9 +172,15 @@ def tracing(device: str) -> Iterator[None]:
         yield
 
 
-class NoHostReads(TorchDispatchMode):
-    """Raises `HostRead` wherever torch_xla would fall back to the CPU, however deep inside a kernel."""
+@contextlib.contextmanager
+def no_host_reads() -> Iterator[None]:
+    """Raise `HostRead` wherever torch_xla would fall back to the CPU, however deep inside a kernel."""
+    # Printing a tensor evades dispatch modes, and executing a graph of placeholders would crash the process.
+    with _switched(_C._get_allow_execution, _C._set_allow_execution, False), _KernelWatcher():
+        yield
 
+
+class _KernelWatcher(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.overloadpacket is aten.result_type:
             return torch.result_type(*args)

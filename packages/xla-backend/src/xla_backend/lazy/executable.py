@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from xla_backend.counters import live
+from xla_backend.counters import count_copy, live
 from xla_backend.lazy import _torch_xla
 from xla_backend.lazy.passes import count_readers
 from xla_backend.lazy.rules.context import Failure, Scope
@@ -38,16 +39,21 @@ class LazyExecutable:
     def __init__(self, program: Program) -> None:
         self._device = str(program.device)
         self._cpu_inputs = [position for position, value in enumerate(program.inputs) if value.is_cpu]
+        self._computed: list[int] | None = None
         self._compile = functools.partial(traced, program.device, functools.partial(_compile, program))
         self._graph = self._compile()
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         graph, device = self._graph, self._device
-        _torch_xla.materialise(tensors)
         values = [*tensors, *graph.constants]
         for position in self._cpu_inputs:
-            live.bytes_copied += values[position].nbytes
+            count_copy("a CPU scalar goes to the device", values[position].nbytes)
             values[position] = _torch_xla.upload(values[position], device)
+        if self._computed is None:
+            self._computed = [position for position, tensor in enumerate(tensors) if not isinstance(tensor, Parameter)]
+        for position in self._computed:
+            values[position] = _torch_xla.truly_typed(values[position])
+        _torch_xla.materialise(values)
         if graph.takes_seed:
             values.append(_next_seed(device))
         parameters = [values[source] for source in graph.sources]

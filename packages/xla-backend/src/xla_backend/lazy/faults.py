@@ -3,14 +3,11 @@
 import torch
 from torch import fx
 
+from xla_backend.lazy._torch_xla import DTYPES
 from xla_backend.nodes import is_view, tensors_at, tensors_in
 
 aten = torch.ops.aten
 
-_DTYPES = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
-}
 _FAULTY = {
     "torch_xla's lowering does not check its indices": (
         "_embedding_bag _embedding_bag_backward _embedding_bag_forward_only max_unpool2d max_unpool3d put"
@@ -28,7 +25,7 @@ def known_fault(node: fx.Node) -> str | None:
     packet, tensors = node.target.overloadpacket, tensors_at(node)  # type: ignore[union-attr]
     if reason := _REASONS.get(packet):
         return reason
-    if foreign := {tensor.dtype for tensor in tensors} - _DTYPES:
+    if foreign := {tensor.dtype for tensor in tensors} - DTYPES:
         return f"torch_xla cannot compute in {foreign.pop()}"
     if node.target.namespace != "aten" and node.target.namespace != "prims":  # type: ignore[union-attr]
         return None

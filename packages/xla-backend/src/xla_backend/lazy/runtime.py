@@ -21,25 +21,30 @@ class LazyRuntime:
         self._shardings: dict[str, Any] = {}
         # torch_xla marks a buffer, and an update replaces it. The tensor stays a donor.
         self._donors = WeakIdKeyDictionary()
+        self._arities_asked: set[int] = set()
 
     def refusal(self, node: fx.Node) -> str | None:
         return self._prober.refusal(node)
 
     def variant(self, tensors: Sequence[Tensor]) -> Variant:
-        on_device = [tensor for tensor in tensors if tensor.is_xla]
-        donors: tuple[int, ...] = ()
-        if self._donors or any(map(_torch_xla.is_donor, on_device)):
-            self._donors.update(dict.fromkeys(filter(_torch_xla.is_donor, on_device)))
-            donors = tuple(position for position, tensor in enumerate(tensors) if tensor in self._donors)
-        return Variant(donors, self._shardings_of(on_device) if xr.is_spmd() else ())
+        return Variant(self._donors_among(tensors), self._shardings_of(tensors) if xr.is_spmd() else ())
 
     def compile(self, program: Program) -> Executable:
         if program.compiler_options:
             warnings.warn("torch_xla ignores compiler_options. Give it XLA's flags in XLA_FLAGS.", stacklevel=2)
         return LazyExecutable(program)
 
+    def _donors_among(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        # Asking every tensor on every call would slow small models by a tenth, so a graph without donors asks once.
+        if not self._donors and len(tensors) in self._arities_asked:
+            return ()
+        self._arities_asked.add(len(tensors))
+        self._donors.update({tensor: True for tensor in tensors if tensor.is_xla and _torch_xla.is_donor(tensor)})
+        return tuple(position for position, tensor in enumerate(tensors) if tensor in self._donors)
+
     def _shardings_of(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         """One object for each distinct sharding, so that keys can compare them by identity."""
+        tensors = [tensor for tensor in tensors if tensor.is_xla]
         _torch_xla.materialise(tensors)  # Only its execution decides how a pending tensor is sharded.
         texts = _torch_xla.sharding_texts(tensors)
         for text, tensor in zip(texts, tensors, strict=True):

@@ -69,7 +69,7 @@ def apply(node: fx.Node, value_of: Callable[[fx.Node], Any], scope: Scope) -> An
     rule = RULES.get(node.target)
     args, kwargs = fx.node.map_arg((positional, keywords) if rule else (node.args, node.kwargs), value_of)
     try:
-        with _torch_xla.NoHostReads():
+        with _torch_xla.no_host_reads():
             result = rule(ctx, *args, **kwargs) if rule else node.target(*args, **kwargs)
     except _torch_xla.HostRead:
         raise TraceError("torch_xla would run it on the CPU") from None
@@ -84,4 +84,4 @@ def _conform(result: Any, expected: Any) -> Any:
     shape = Context.shape_of(expected)
     if not result.is_xla or [size for size in result.shape if size != 1] != [size for size in shape if size != 1]:
         raise TraceError(f"torch_xla gives it the shape {tuple(result.shape)} on {result.device}, and eager {shape}")
-    return _torch_xla.stored_as(result if result.shape == shape else result.reshape(shape), expected.dtype)
+    return _torch_xla.truly_typed((result if result.shape == shape else result.reshape(shape)).to(expected.dtype))

@@ -53,7 +53,7 @@ def _index(ctx: Context, x: Tensor, indices: Indices) -> Any:
 
 @rule(aten._unsafe_index.Tensor)
 def _unsafe_index(ctx: Context, x: Tensor, indices: Indices) -> Any:
-    return aten.index(x, indices)
+    return aten.index.Tensor(x, indices)
 
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default)
@@ -63,7 +63,7 @@ def _index_put(ctx: Context, x: Tensor, indices: Indices, values: Tensor, accumu
         mask = mask.bool().reshape(*mask.shape, *[1] * (x.ndim - mask.ndim - len(indices) + 1))
         return torch.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
     is_safe = ctx.node.target is aten.index_put.default
-    return aten.index_put(x, _all_checked(ctx, x, indices) if is_safe else indices, values, accumulate)
+    return aten.index_put.default(x, _all_checked(ctx, x, indices) if is_safe else indices, values, accumulate)
 
 
 @rule(aten.gather.default, aten.scatter, aten.scatter_add.default, aten.scatter_reduce.two)

@@ -9,7 +9,7 @@ from xla_backend.lazy import _torch_xla
 from xla_backend.lazy.rules.context import Context, aten, opmath, ops_named, rule
 
 _ARITHMETIC = (
-    "acos acosh add asin asinh atan atan2 atanh clamp cos cosh erf erfc erfinv exp expm1 gelu log log10 log1p log2 "
+    "acos acosh add asin asinh atan atan2 atanh cos cosh erf erfc erfinv exp expm1 gelu log log10 log1p log2 "
     "maximum minimum mul neg reciprocal relu rsqrt sigmoid sin sinh sqrt sub tan tanh"
 )
 
@@ -25,16 +25,25 @@ def _promote(ctx: Context, operand: Any, dtype: torch.dtype) -> Any:
 
 
 def _on_tensors(ctx: Context) -> Any:
-    return ctx.node.target.overloadpacket  # type: ignore[union-attr]
+    """The overload whose operands are all tensors. Left to choose, torch would try to read a 0-d one as a number."""
+    packet = ctx.node.target.overloadpacket  # type: ignore[union-attr]
+    return packet.Tensor if "Tensor" in packet.overloads() else packet.default
 
 
 @rule(*ops_named(_ARITHMETIC))
 def _arithmetic(ctx: Context, *operands: Any, alpha: Any = 1, **options: Any) -> Any:
     promoted = [_promote(ctx, operand, ctx.dtype) for operand in operands]
-    if _on_tensors(ctx) in (aten.add, aten.sub):
+    if _on_tensors(ctx) in (aten.add.Tensor, aten.sub.Tensor):
         first, second, alpha = (*promoted[:2], operands[2] if len(operands) > 2 else alpha)
         promoted = [first, second if alpha == 1 else second * _promote(ctx, alpha, ctx.dtype)]
     return _on_tensors(ctx)(*promoted, **options)
+
+
+@rule(aten.clamp)
+def _clamp(ctx: Context, *operands: Any) -> Any:
+    x, low, high = (_promote(ctx, operand, ctx.dtype) for operand in operands)
+    x = x if low is None else torch.maximum(x, low)
+    return x if high is None else torch.minimum(x, high)
 
 
 @rule(*ops_named("bitwise_and bitwise_or bitwise_xor"))
@@ -55,9 +64,9 @@ def _logical(ctx: Context, *operands: Tensor) -> Any:
 
 @rule(*ops_named("abs ceil floor sign trunc"), aten.round.default)
 def _identity_on_some_integers(ctx: Context, x: Tensor) -> Any:
-    if x.is_floating_point() or (x.dtype.is_signed and _on_tensors(ctx) in (aten.abs, aten.sign)):
+    if x.is_floating_point() or (x.dtype.is_signed and _on_tensors(ctx) in (aten.abs.default, aten.sign.default)):
         return ctx.native(x)
-    return x != 0 if _on_tensors(ctx) is aten.sign else x
+    return x != 0 if _on_tensors(ctx) is aten.sign.default else x
 
 
 @rule(aten.where.self)

@@ -8,6 +8,8 @@ from torch import Tensor, fx
 from xla_backend.lazy._torch_xla import barrier
 from xla_backend.lazy.rules.context import Context, aten, rule, widen
 
+_SMALLEST_COSTLY_COPY = 2**14
+
 
 @rule(aten.bmm.default)
 def matmul(ctx: Context, left: Tensor, right: Tensor) -> Tensor:
@@ -19,7 +21,8 @@ def matmul(ctx: Context, left: Tensor, right: Tensor) -> Tensor:
 def _mm(ctx: Context, left: Tensor, right: Tensor) -> Tensor:
     """On the CPU XLA copies a transposed operand. For few rows it is cheaper to transpose the rows and the result."""
     rows, (inner, columns) = left.shape[0], right.shape
-    if ctx.on_cpu and _is_transpose(ctx.node.args[-1]) and 1 < rows < inner * columns / (inner + columns):
+    is_worth_it = right.numel() >= _SMALLEST_COSTLY_COPY and 1 < rows < inner * columns / (inner + columns)
+    if ctx.on_cpu and is_worth_it and _is_transpose(ctx.node.args[-1]):
         # Without the barriers XLA would simplify this back.
         return barrier(matmul(ctx, right.t(), barrier(left.t()))).t()
     return matmul(ctx, left, right)
