@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 import xla_backend
 from xla_backend import shapes
 from xla_backend.padding import fitting
@@ -23,10 +24,9 @@ def hostile_padding(monkeypatch):
         return like.new_empty_strided(frame.shape, frame.strides).fill_(worst)
 
     monkeypatch.setattr(fitting, "blank", blank)
-    monkeypatch.setenv("XLA_BACKEND_CACHE_DIR", "")
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def no_exact_shapes(monkeypatch):
     """Spares the compiles that tell nothing about padding: the first shape runs in eager, the others in buckets."""
     monkeypatch.setattr(xla_backend.stage, "FirstFew", lambda: closed(shapes.FirstFew()))
@@ -54,9 +54,10 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, equal_nan=True, check_stride=True)
 
 
-def run_in_buckets(function, calls, buckets=BUCKETS):
+def run_in_buckets(function, calls, buckets=BUCKETS, **options):
     """Compare every call with eager, and return what all but the first did."""
-    compiled = torch.compile(function, backend="xla", options={"buckets": buckets})
+    xla_backend.clear_caches()  # Stages of earlier tests forget their refusals.
+    compiled = torch.compile(function, backend="xla", options={"buckets": buckets, "cache_dir": None, **options})
     with torch.no_grad():
         for index, args in enumerate(calls):
             if index == 1:
@@ -65,8 +66,18 @@ def run_in_buckets(function, calls, buckets=BUCKETS):
     return xla_backend.stats()
 
 
+def assert_bucketed(function, calls, compiles=1, **options):
+    stats = run_in_buckets(function, calls, **options)
+    assert (stats.compiles, stats.eager_runs) == (compiles, 0), refusals()
+    return stats
+
+
 def refusals():
-    return [stage.bucketing.refusal for stage in _stages if stage.bucketing.refusal]
+    return [str(stage.bucketing.refusal) for stage in _stages if stage.bucketing.refusal]
+
+
+def samples(seed):
+    return [(sample(*shape),) for shape in random_shapes(seed)]
 
 
 WEIGHT, TABLE, KERNEL = torch.randn(WIDTH, WIDTH), torch.randn(30, WIDTH), torch.randn(4, WIDTH, 3)
@@ -161,7 +172,127 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_one_executable_serves_a_whole_bucket(name, no_exact_shapes):
-    calls = [(sample(*shape),) for shape in random_shapes(name)]
-    stats = run_in_buckets(FAMILIES[name], calls)
-    assert (stats.compiles, stats.eager_runs, stats.fallback_ops) == (1, 0, {}), refusals()
+def test_one_executable_serves_a_whole_bucket(name):
+    assert not assert_bucketed(FAMILIES[name], samples(name)).fallback_ops
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x.flip(1), "aten.flip"),
+        (lambda x: x.sort(1).values, "aten.sort"),
+        (lambda x: x.view(len(x), WIDTH, -1).sum(1), "aten.view"),
+        (lambda x: x.flatten(0, 1)[3] * 2, "aten.select"),
+        (lambda x: x.argmax(), "aten.argmax"),
+        (lambda x: x.flatten(0, 1) + torch.arange(len(x) * x.shape[1])[:, None], "aten.add"),
+        (lambda x: x.repeat(1, 2, 1), "aten.repeat"),
+        (lambda x: (x @ x.mT).tril(x.shape[1] - 3), "aten.tril"),
+        (lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), "aten.avg_pool2d"),
+        (lambda x: F.max_pool2d(x.mT.contiguous(), 2, return_indices=True), "aten.max_pool2d"),
+        (lambda x: x + TABLE[x.shape[1] :].sum(0), "shrinks"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_unproven_gets_no_bucket_and_says_why(function, cause):
+    stats = run_in_buckets(function, samples(0)[:2])
+    assert (stats.compiles, stats.eager_runs) == (0, 1)
+    (refusal,) = refusals()
+    assert cause in refusal
+    assert "test_buckets.py" in refusal
+
+
+def test_a_bucket_may_exceed_a_table_of_positions():
+    calls = [(sample(2, length),) for length in (9, 10, 29, 17)]
+    assert_bucketed(lambda x: x + TABLE[: x.shape[1]], calls, buckets=[40])
+
+
+def test_a_size_above_every_bucket_is_not_padded():
+    stats = run_in_buckets(lambda x: x.sum(1), [(sample(2, length),) for length in (9, 10, 25)])
+    assert (stats.compiles, stats.eager_runs) == (1, 1)
+    assert "larger than every bucket" in refusals()[0]
+
+
+@pytest.mark.parametrize("position", [10, -11])
+def test_an_index_into_the_padding_raises_as_eager_does(position):
+    compiled = torch.compile(lambda x, index: x[:, index], backend="xla", options={"cache_dir": None})
+    for length in (9, 10):
+        x, index = sample(2, length), torch.tensor([-1, 2])
+        assert_same(compiled(x, index), x[:, index])
+    assert xla_backend.stats().compiles == 1
+    with pytest.raises(IndexError, match="out of bounds"):
+        compiled(x, torch.tensor([position, 2]))
+
+
+def test_results_keep_eagers_strides_and_inputs_are_updated():
+    def function(x):
+        x.mul_(2)
+        return x + 1, x[:, ::2].sum(2)
+
+    compiled = torch.compile(function, backend="xla", options={"buckets": BUCKETS, "cache_dir": None})
+    for batch, length in random_shapes(0):
+        ours = torch.randn(length, WIDTH, batch).permute(2, 0, 1)
+        for dim in (0, 1):
+            torch._dynamo.mark_dynamic(ours, dim)
+        theirs = ours.clone()
+        assert_same((compiled(ours)[0], ours), (function(theirs)[0], theirs))
+    assert xla_backend.stats().compiles == 1
+
+
+def test_only_the_padded_tensors_are_copied():
+    layer, calls = torch.nn.Linear(WIDTH, 4), samples(0)[:2]
+    ((x,),) = calls[1:]
+    assert assert_bucketed(lambda x: layer(x), calls).bytes_copied == x.nbytes + layer(x).nbytes
+
+
+def test_a_size_that_never_changes_is_not_padded():
+    compiled = torch.compile(lambda x, w: x @ w, backend="xla", dynamic=True, options={"cache_dir": None})
+    for rows in (9, 10):
+        compiled(x := torch.randn(rows, WIDTH), WEIGHT)
+    assert xla_backend.stats().bytes_copied == 2 * x.nbytes
+
+
+def test_merged_rows_cross_a_fallback():
+    def function(x):
+        return (x.flatten(0, 1) @ WEIGHT).cos().view(x.shape).softmax(1)
+
+    assert_bucketed(function, samples(0), compiles=2, fallback_ops=["cos"])
+
+
+def test_a_size_that_the_data_decides_is_padded():
+    def function(x):
+        return x[x[:, 0] > 0].softmax(0)
+
+    calls = [(torch.randn(16, WIDTH).index_fill(0, torch.arange(count), 1.0),) for count in (0, 12, 14, 16)]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        run_in_buckets(function, calls)
+    assert not refusals()
+
+
+def token_batches():
+    for batch, length in random_shapes(0)[:5]:
+        ids, mask = torch.randint(50, (batch, length)), torch.arange(length) < torch.randint(1, length, (batch, 1))
+        tensors = ids, mask.long()
+        for tensor in tensors:
+            torch._dynamo.mark_dynamic(tensor, (0, 1))
+        yield tensors
+
+
+def tiny(architecture, **config):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model_class = getattr(transformers, architecture)
+    return model_class(model_class.config_class(**sizes, **config, bos_token_id=1, eos_token_id=2)).eval()
+
+
+@pytest.mark.parametrize("architecture", ["BertModel", "GPT2LMHeadModel"])
+def test_the_batch_and_sequence_of_a_transformer_qualify(architecture):
+    model = tiny(architecture, use_cache=False)
+    assert_bucketed(lambda ids, mask: model(ids, attention_mask=mask)[0], token_batches())
+
+
+def test_the_batch_and_image_size_of_a_resnet_qualify():
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    model = transformers.ResNetForImageClassification(config).eval()
+    calls = [(torch.randn(batch, 3, height, 16),) for batch, height in [(2, 18), (4, 19), (5, 24), (2, 17)]]
+    for (images,) in calls:
+        torch._dynamo.mark_dynamic(images, (0, 2))
+    assert_bucketed(lambda images: model(images).logits, calls)

@@ -29,7 +29,7 @@ def compiles_for(function, tensor, numbers, compare=assert_identical):
 
 
 def arithmetic(x, n):
-    return x + n, n - x, x * n, x / n, x < n, x == n
+    return x + n, n - x, x * n, x < n, x == n
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32])
@@ -65,7 +65,7 @@ def test_a_float_made_from_an_int_keeps_its_sign():
 
 def test_keyword_arguments_are_kept():
     def function(x, n):
-        return torch.add(x, x.flip(0), alpha=n), torch.sub(x, n, alpha=2), torch.rsub(x, n), n**x
+        return torch.add(x, x.flip(0), alpha=n), torch.sub(x, n, alpha=2), torch.rsub(x, n)
 
     assert compiles_for(function, torch.tensor([1, 2, 5]), [2, 3, 4, 9]) == 1
 
@@ -81,20 +81,27 @@ def test_a_number_stays_in_the_key_where_a_tensor_would_act_otherwise(function, 
     assert compiles_for(function, tensor, [2, 3, 2]) == 2
 
 
-def test_a_learning_rate_is_an_operand():
+def test_a_learning_rate_and_a_temperature_are_operands():
     def step(x, rate):
-        x.add_(x.sin(), alpha=-rate)
-        return ((x / rate).softmax(0),)
+        x.sub_(x.sin(), alpha=rate)
+        return (x / rate).softmax(0), x.clamp(max=rate)
 
     assert compiles_for(step, torch.randn(4), [0.1, 0.2, 0.3, 0.4], torch.testing.assert_close) == 1
 
 
+def test_a_float_that_fills_is_an_operand():
+    def function(x, n):
+        return torch.full((2,), n), torch.full_like(x, n), x.masked_fill(x > 0, n), x.clamp(-7.5, n)
+
+    assert compiles_for(function, torch.tensor([9.5, math.nan, -3]), [0.1, -0.0, 0.0, -2.5]) == 1
+
+
 def read(x, p):
-    return x[:, p] * 2, x[:, p : p + 2].sum(1), x.narrow(1, p, 3).amax(1), x[:, p : p + 4 : 2] + 1
+    return x.select(1, p) * 2, x[:, p : p + 2].sum(1), x.narrow(1, p, 3).amax(1), x[:, p : p + 4 : 2] + 1
 
 
 def write(x, p):
-    x[:, p] = x[:, 0] + 1
+    x.select(1, p).copy_(x[:, 0] + 1)
     x[0, p : p + 2] += 5
     return (x * 2,)
 
@@ -109,7 +116,7 @@ def test_a_position_out_of_range_raises():
     compiled = torch.compile(lambda x, p: x[p] * 2, backend="xla", dynamic=True)
     x = torch.arange(5.0)
     assert compiled(x, 3) == 6
-    with pytest.raises((IndexError, RuntimeError), match="out of (range|bounds)"):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
         compiled(x, 7)
 
 

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
-import torch
 from torch import fx
 
 from xla_backend._torch import fake_tensor, lazy_module
-from xla_backend.nodes import all_nodes, arguments, is_scalar
+from xla_backend.nodes import all_nodes, is_random, is_scalar
 from xla_backend.symbols import TensorType, Valuation, frozen_value, symbol_names, symbols_of
 
 
@@ -24,7 +23,7 @@ class Template:
         # Symbols that a subgraph makes for itself, such as a loop's counter, never leave it.
         self.symbols = sorted(set().union(*map(symbols_of, module.graph.nodes)), key=str)
         names = symbol_names(module.graph) if self.symbols else {}
-        self.random_node = next(filter(_is_random, self.values), None)
+        self.random_node = next(filter(is_random, self.values), None)
         self.names = {symbol: names.get(symbol, str(symbol)) for symbol in self.symbols}
 
     def arguments(self, scalars: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
@@ -68,12 +67,6 @@ class Template:
                 is_graph = isinstance(attribute, fx.GraphModule)
                 subgraphs[node.target] = self._fixed(attribute, {}, fix) if is_graph else attribute
         return lazy_module(subgraphs, graph)
-
-
-def _is_random(node: fx.Node) -> bool:
-    # Attention is tagged as random even where it drops nothing.
-    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_tagged and arguments(node).get("dropout_p") != 0
 
 
 def _fixer(number: Valuation) -> Callable[[Any], Any]:

@@ -32,7 +32,7 @@ def plain(shape: Iterable[Size]) -> list[Axis]:
 def regroup(axes: Sequence[Axis], shape: Sequence[Size], padded: Symbols) -> list[Axis] | None:
     """The axes after a view as `shape`, or None if that view would mix real elements with padding."""
     factors = deque(_fewest_factors([factor for axis in axes for factor in axis], padded))
-    regrouped = []
+    regrouped: list[Axis] = []
     for dim, size in enumerate(shape):
         if not is_padded(tuple(factors), padded) and not is_padded(tuple(shape[dim:]), padded):
             return [*regrouped, *plain(shape[dim:])]

@@ -93,6 +93,7 @@ class Padder:
         for node in (*self._inputs.values(), *self._outputs.values()):
             kind = self._template.values[node]
             copies[node].meta["val"] = fake_tensor(*_dense(kind, padded), 0, kind.dtype, kind.device)
+            copies[node].meta.pop("state", None)  # A padded input is a copy, not worth updating in place.
         promises = [result.meta["val"] for result in _results(graph)]
         bucket = Bucket(graph, self._proof.operands, padded, self._device)
         for node, edits in self._proof.edits.items():

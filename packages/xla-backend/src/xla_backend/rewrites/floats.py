@@ -5,12 +5,12 @@ torch leaves one dynamic only where it is an operand of plain arithmetic. Anywhe
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from xla_backend._torch import OpOverload
+from xla_backend.pipeline import Decompositions
 
 aten = torch.ops.aten
 
@@ -49,7 +49,7 @@ def _full(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op(*rest, 1.0, **kwargs) * value
 
 
-_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
+_DECOMPOSITIONS: Decompositions = {
     **{op: functools.partial(_scaled, op) for op in (aten.add.Tensor, aten.sub.Tensor)},
     **{op: functools.partial(_full, op) for op in (aten.full.default, aten.full_like.default, aten.new_full.default)},
     aten.clamp.default: _clamp,
@@ -57,6 +57,6 @@ _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
 }
 
 
-def keeping_floats_dynamic(table: dict[OpOverload, Callable[..., Any]]) -> dict[OpOverload, Callable[..., Any]]:
+def keeping_floats_dynamic(table: Decompositions) -> Decompositions:
     """`table` with these decompositions added, for the operators that it leaves whole."""
-    return _DECOMPOSITIONS | table
+    return {**_DECOMPOSITIONS, **table}

@@ -109,7 +109,7 @@ def _beside(emit: _Emitter, number: fx.Node, tensor: fx.Node) -> fx.Node | None:
 
 def _arithmetic(emit: _Emitter, given: dict[str, Any]) -> fx.Node | None:
     first, second = list(given)[:2]
-    if _changes(alpha := given.get("alpha")):
+    if _changes(alpha := given.get("alpha", 1)):
         # The product is rounded to its own dtype, which must be the one that eager computes in.
         other = given[second]
         is_exact = _is_tensor(other) and other.meta["val"].dtype == emit.result.dtype and emit.result.itemsize >= 4
@@ -162,7 +162,7 @@ def _span(emit: _Emitter, given: dict[str, Any]) -> fx.Node | int:
 
 def _positions(emit: _Emitter, given: dict[str, Any], picked: torch.Tensor) -> fx.Node | None:
     """What a select or a slice of `picked`'s shape addresses, as an index. Dynamo's guards keep it in range."""
-    tensor, dim, start = given["self"], given["dim"], given.get("index", given.get("start"))
+    tensor, dim, start = given["self"], given["dim"], given["index" if "index" in given else "start"]
     whole, step = tensor.meta["val"], given.get("step", 1)
     length = 1 if "index" in given else picked.shape[dim]
     if not _changes(start) or free_symbols(length) or not isinstance(step, int) or not _is_contiguous(whole):

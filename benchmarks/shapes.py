@@ -1,0 +1,159 @@
+"""What changing shapes and restarts cost. Each figure comes from a process of its own."""
+
+import argparse
+import importlib
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.contenders import Contender
+from benchmarks.measure import Runner, relative_error
+from benchmarks.workloads import WORKLOADS, Inference, tokens
+
+Rows = Iterator[tuple[str, str]]
+
+
+def in_new_process(caches: str, function: Callable[..., Any], *args: Any) -> Any:
+    variables = {"TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor", "XLA_BACKEND_CACHE_DIR": f"{caches}/xla"}
+    spawn = multiprocessing.get_context("spawn")
+    # Inductor keeps its precompiled headers under TMPDIR.
+    with ProcessPoolExecutor(1, spawn, set_up, (variables | {"TMPDIR": caches},)) as process:
+        return process.submit(function, *args).result()
+
+
+def set_up(variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+    torch.set_grad_enabled(False)
+    importlib.import_module("torch._dynamo")
+
+
+def work_done() -> str:
+    if "xla_backend" not in sys.modules:
+        return ""
+    stats = sys.modules["xla_backend"].stats()
+    return f" ({stats.compiles} compiled, {stats.disk_hits} from disk, {stats.eager_runs} in eager)"
+
+
+def check(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    if not (error := relative_error(actual, expected)) <= Inference.tolerance:
+        raise AssertionError(f"an answer differs from eager's by {error:.1e}")
+
+
+def time_stream(backend: str | None, batches: int) -> tuple[str, str]:
+    """The first pass, compiling included, and then the same batches again."""
+    workload, length = WORKLOADS["minilm"](), partial(random.Random(0).randint, 8, 120)
+    stream = [tokens(4, length())() for _ in range(batches)]
+    start = time.perf_counter()
+    step = workload.prepare(partial(torch.compile, backend=backend, dynamic=True) if backend else lambda model: model)
+    times = []
+    for _ in range(2):
+        for batch in stream:
+            step(*batch)
+        times.append(time.perf_counter() - start)
+        start = time.perf_counter()
+    for batch in stream[::10]:
+        check(step(*batch), workload.model(*batch))
+    return f"{times[0]:.1f} s{work_done()}", f"{times[1]:.1f} s"
+
+
+def stream(caches: str, options: argparse.Namespace) -> Rows:
+    """MiniLM-L6 on batches of 4, of 8 to 120 tokens"""
+    runs = {"eager": None, "Inductor, empty cache": "inductor", "xla, empty cache": "xla", "xla, warm disk": "xla"}
+    for label, backend in runs.items():
+        if backend != "inductor" or not options.no_inductor:
+            first, again = in_new_process(caches, time_stream, backend, options.batches)
+            yield label, f"{first}, then {again} once warm"
+
+
+def time_generate() -> tuple[str, str]:
+    model = WORKLOADS["llama"]().model.parts[0].eval()
+    (prompt,) = tokens(1, 8)()
+
+    def timed() -> tuple[torch.Tensor, float]:
+        start = time.perf_counter()
+        text = model.generate(prompt, max_new_tokens=64, min_new_tokens=64, use_cache=True, pad_token_id=0)
+        return text, time.perf_counter() - start
+
+    expected, eager = timed()
+    model.forward = torch.compile(model.forward, backend="xla")
+    (text, first), compiled = timed(), work_done()
+    if not torch.equal(text, expected):
+        raise AssertionError("the tokens differ from eager's")
+    timed()  # Dynamo traces the prompt again, now that it knows which sizes change.
+    return f"{eager:.1f} s", f"{first:.1f} s{compiled}, then {timed()[1]:.1f} s once warm"
+
+
+def generate(caches: str, _options: argparse.Namespace) -> Rows:
+    """generate() of 64 tokens, Llama of 12 layers"""
+    return zip(("eager", "xla"), in_new_process(caches, time_generate), strict=True)
+
+
+def time_first_call(backend: str) -> str:
+    runner = Runner(WORKLOADS["bert"](), Contender(backend))
+    check(runner.answer(), Runner(WORKLOADS["bert"](), Contender(None)).answer())
+    return f"{runner.first_call_s:.2f} s{work_done()}"
+
+
+def restart(caches: str, _options: argparse.Namespace) -> Rows:
+    """BERT-base's first call"""
+    for label, backend in {"aot_eager": "aot_eager", "xla, empty cache": "xla", "xla, second process": "xla"}.items():
+        yield label, in_new_process(caches, time_first_call, backend)
+
+
+def resident_mib() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def track_memory(options: dict[str, Any]) -> str:
+    """The lengths come shuffled, so that the largest tensors are met early and are not taken for growth."""
+    layer = torch.nn.Linear(32, 32)
+    compiled = torch.compile(lambda x: layer(x).softmax(0), backend="xla", dynamic=True, options=options)
+    readings = []
+    for count, length in enumerate(random.Random(0).sample(range(33, 1033), 1000), 1):
+        check(compiled(x := torch.randn(length, 32)), layer(x).softmax(0))
+        if count % 250 == 0:
+            readings.append(f"{resident_mib():.0f}")
+    return f"{', '.join(readings)} MiB{work_done()}"
+
+
+def memory(caches: str, _options: argparse.Namespace) -> Rows:
+    """Resident memory after 250, 500, 750 and 1,000 shapes"""
+    yield "default", in_new_process(caches, track_memory, {})
+    yield "no buckets", in_new_process(caches, track_memory, {"buckets": False})
+    yield "each compiled", in_new_process(caches, track_memory, {"buckets": False, "strict": True, "cache_dir": None})
+
+
+CASES = {case.__name__: case for case in (stream, generate, restart, memory)}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.shapes", description=__doc__)
+    parser.add_argument("-c", "--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
+    parser.add_argument("--batches", type=int, default=300, help="in the stream (default: %(default)s)")
+    parser.add_argument("--no-inductor", action="store_true", help="leave Inductor out of the stream")
+    parser.add_argument("--markdown", action="store_true", help="print the table as Markdown")
+    options = parser.parse_args(arguments)
+    table = Table("case", "run", "result", box=box.MARKDOWN if options.markdown else box.SIMPLE)
+    for name in options.cases:
+        with tempfile.TemporaryDirectory() as caches:
+            for label, result in CASES[name](caches, options):
+                print(f"{name}, {label}: {result}", file=sys.stderr)
+                table.add_row(CASES[name].__doc__, label, result)
+    Console(width=240, markup=False, highlight=False).print(table)
+
+
+if __name__ == "__main__":
+    main()
