@@ -24,6 +24,7 @@ OPERATORS: dict[str, OpInfo] = {op.full_name: op for op in database.op_db}
 _ORDERING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "max", "min", "aminmax", "cummax", "cummin")
 _ACCUMULATING = ("cumsum", "cumprod", "logcumsumexp", "logsumexp", "softmax", "log_softmax")
 _TO_INTEGERS = ("byte", "char", "short", "int", "long")
+_SHARE_COLUMN_MAJOR = 1 / 3
 _MOST_SAMPLES_DRAWN = 300
 
 
@@ -32,12 +33,16 @@ class Case:
     op: OpInfo
     dtype: torch.dtype
     sample: SampleInput
+    is_column_major: bool
 
     def arguments(self, device: str, convert: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> Any:
         """Private copies of the positional and keyword arguments, which keep their strides where the device can."""
 
         def private(tensor: torch.Tensor) -> torch.Tensor:
             moved = copy.deepcopy(tensor.detach()) if tensor.layout == torch.strided else tensor.detach().clone()
+            if self.is_column_major and moved.layout == torch.strided and moved.is_contiguous():
+                backwards = tuple(reversed(range(moved.ndim)))
+                moved = moved.permute(backwards).contiguous().permute(backwards).detach()
             if device == "xla":
                 moved = moved.to(device)
             return convert(moved).requires_grad_(tensor.requires_grad)
@@ -49,7 +54,9 @@ class Case:
     def __str__(self) -> str:
         given = (self.sample.input, *self.sample.args, self.sample.kwargs)
         described = tree_map_only(torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", given)
-        return f"{self.dtype} {described}".replace("torch.", "").replace("'", "")
+        return f"{self.dtype}{' column-major' * self.is_column_major} {described}".replace("torch.", "").replace(
+            "'", ""
+        )
 
 
 def _is_size(value: Any) -> bool:
@@ -77,13 +84,14 @@ def cases_of(op: OpInfo, sweep: Sweep) -> Iterator[Case]:
         torch.manual_seed(sweep.seed)
         drawn = op.sample_inputs(reference_device(sweep), dtype, requires_grad=sweep.gradients, set_seed=False)
         samples = list(itertools.islice(drawn, _MOST_SAMPLES_DRAWN))
-        random.Random(f"{sweep.seed} {op.full_name} {dtype}").shuffle(samples)
+        chance = random.Random(f"{sweep.seed} {op.full_name} {dtype}")
+        chance.shuffle(samples)
         # Many samples are empty or 0-d, so the first one chosen is one that is not.
         if substantial := [index for index, sample in enumerate(samples) if _is_substantial(sample)]:
             samples.insert(0, samples.pop(substantial[0]))
         chosen = samples[: sweep.samples]
         for sample in _with_special_values(op, chosen) if sweep.special else chosen:
-            yield Case(op, dtype, sample)
+            yield Case(op, dtype, sample, is_column_major=chance.random() < _SHARE_COLUMN_MAJOR)
 
 
 def _is_substantial(sample: SampleInput) -> bool:

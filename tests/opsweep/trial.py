@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import xla_backend
+from torch.testing._internal.common_utils import set_default_dtype
 
 from .cases import OPERATORS, Case, cases_of, reference_device, tensors_of
 from .comparison import Observation, mismatch
@@ -24,8 +25,10 @@ def try_operator(name: str, sweep: Sweep) -> Outcome:
     with warnings.catch_warnings(action="ignore"):
         expected = []
         for case in cases_of(OPERATORS[name], sweep):
-            with contextlib.suppress(Exception):  # A sample that eager refuses has no right answer.
-                expected.append((case, _in_eager(case, sweep)))
+            for variant in (case, dataclasses.replace(case, is_column_major=False)):
+                with contextlib.suppress(Exception):  # A sample that eager refuses has no right answer.
+                    expected.append((variant, _in_eager(variant, sweep)))
+                    break
         outcome = worst(_try_together(expected, sweep) if expected else [])
     bridge = sys.modules.get("jax._src.xla_bridge")
     if sweep.device != "xla" and bridge and bridge._backends:
@@ -73,7 +76,12 @@ def _blame(expected: Expected, sweep: Sweep, verdict: Verdict, problem: str) -> 
 
 def _mismatch(expected: Expected, actual: Observation, sweep: Sweep) -> str | None:
     case, eager = expected
-    return mismatch(case, actual, eager, lambda: _in_eager(case, sweep, _in_double_precision))
+    return mismatch(case, actual, eager, lambda: _precisely(case, sweep))
+
+
+def _precisely(case: Case, sweep: Sweep) -> Observation:
+    with set_default_dtype(torch.float64):
+        return _in_eager(case, sweep, _in_double_precision)
 
 
 def _in_double_precision(tensor: torch.Tensor) -> torch.Tensor:
@@ -103,7 +111,7 @@ def _materialised(result: Any) -> Any:
     """A view that is only returned never reaches the runtime, but one that is copied does."""
     if isinstance(result, torch.Tensor):
         return result.clone()
-    return tuple(_materialised(item) for item in result) if isinstance(result, tuple | list) else result
+    return [_materialised(item) for item in result] if isinstance(result, tuple | list) else result
 
 
 def _observe(run: Callable[..., Any], cases: Sequence[Case], calls: Sequence[Any], sweep: Sweep) -> list[Observation]:

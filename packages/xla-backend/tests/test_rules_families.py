@@ -147,3 +147,15 @@ def test_unique_consecutive_along_a_negative_dimension():
 def test_addcdiv_by_a_changing_number():
     calls = [[torch.randn(3), torch.rand(3) + 1, rate] for rate in (0.1, 0.2)]
     assert_matches_eager(lambda x, y, rate: x.addcdiv_(y, y + 1, value=-rate), calls, dynamic=True)
+
+
+def test_foreach_operators():
+    def each(xs, ys, scale):
+        sums = torch._foreach_add(xs, ys, alpha=2), torch._foreach_addcdiv(xs, xs, ys, [2.0, 3.0])
+        scaled = torch._foreach_mul(xs, [2, 3]), torch._foreach_div(xs, scale), torch._foreach_pow(2.0, xs)
+        torch._foreach_lerp_(xs, ys, 0.3)
+        return sums, scaled, torch._foreach_norm(xs, 1, dtype=torch.float64), torch._foreach_maximum(xs, ys)
+
+    assert_matches_eager(
+        each, [[[torch.randn(3), torch.randn(2, 2)], [torch.rand(3), torch.rand(2, 2)], torch.rand(())]]
+    )

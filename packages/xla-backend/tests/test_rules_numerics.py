@@ -53,6 +53,25 @@ def test_division_by_a_constant_is_exact():
     assert_matches_eager(divide, [[torch.arange(5000.0)]], rtol=0, atol=0)
 
 
+def test_complex_division_by_zero():
+    assert_matches_eager(lambda z: torch.view_as_real(z / 0), [[torch.tensor([1 + 2j, -1, 0])]])
+
+
+def test_numbers_and_mixed_dtypes_promote_as_in_eager():
+    def mix(byte, whole, half, zero_dim):
+        compared = byte < 300, byte == -1, whole == 2.5, half == 0.1, half == zero_dim
+        scaled = byte + 300, 1 - byte, whole / 3, 2**whole, half * 1e5, half / 1e5, half * zero_dim, half % 0.3
+        return compared, scaled, byte.clamp(3, 100.5), torch.where(byte > 9, half, zero_dim), torch.cat([byte, half])
+
+    byte, whole = torch.tensor([0, 44, 200, 255], dtype=torch.uint8), torch.tensor([-7, 0, 3, 2**31 - 1]).int()
+    half, zero_dim = torch.tensor([-1.5, 0.1, 6e4, NAN]).half(), torch.tensor(0.1, dtype=torch.float64)
+    assert_matches_eager(mix, [[byte, whole, half, zero_dim]])
+
+
+def test_integer_linspace_truncates_as_in_eager():
+    assert_matches_eager(lambda: torch.linspace(4.3, 50, 50, dtype=torch.int32) + 1, [[]], options={})
+
+
 SIGNED_ZEROS = {
     "add": lambda x: x + 0.0,
     "neg": torch.neg,
@@ -154,3 +173,17 @@ def test_ranks_with_ties_and_nans():
 
     x = torch.tensor([[1, 0.0, -0.0, 1, -INF, INF], [2, NAN, 2, -NAN, -1, 2], [3, 3, 3, 3, 3, 3]])
     assert_matches_eager(rank, [[x]])
+
+
+ELEMENTARY = (
+    "acos acosh asin asinh atan atanh cos cosh erf erfc erfinv exp exp2 expm1 log log10 log1p log2 reciprocal rsqrt "
+    "sigmoid sin sinh sqrt tan tanh ceil floor round trunc"
+)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_elementary_functions_in_vectorised_loops(dtype):
+    def apply(x):
+        return {name: getattr(torch, name)(x) for name in ELEMENTARY.split()}, x.atan2(x.t()), x.abs().pow(x.t())
+
+    assert_matches_eager(apply, [[(torch.randn(70, 70) * 2).to(dtype)]])

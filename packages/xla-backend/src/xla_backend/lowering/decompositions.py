@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 _BEYOND_CORE = (
     "_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional addmv as_strided_copy "
-    "batch_norm_backward dist ldexp linalg_vector_norm narrow_copy new_empty_strided permute_copy polar "
+    "batch_norm_backward dist ldexp linalg_vector_norm narrow_copy new_empty_strided permute_copy "
     "rrelu_with_noise_backward tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d "
     "upsample_trilinear3d view_copy"
 )

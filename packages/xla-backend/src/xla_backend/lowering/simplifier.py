@@ -58,7 +58,7 @@ def sealed(value: Any) -> Any:
 
 def divide(x: Array, y: Array) -> Array:
     """XLA multiplies by the rounded reciprocal of a divisor that is constant or broadcast, so make it neither."""
-    if not isinstance(x, Array) or not is_float(x.dtype) or (isinstance(y, Array) and y.size >= x.size):
+    if not isinstance(x, Array) or (isinstance(y, Array) and y.size >= x.size):
         return jnp.divide(x, y)
-    is_power_of_two = not isinstance(y, Array) and abs(math.frexp(y)[0]) == 0.5
+    is_power_of_two = not isinstance(y, Array) and is_float(y.dtype) and abs(math.frexp(y)[0]) == 0.5
     return x / (y if is_power_of_two else jnp.where(x != x, x, y))

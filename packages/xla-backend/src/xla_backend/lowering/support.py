@@ -51,7 +51,7 @@ def opaque(value: Array) -> Array:
 
 
 def adjoint(matrices: Array) -> Array:
-    return matrices.mT.conj()
+    return jnp.conj(matrices.mT)
 
 
 def diagonal_of(matrices: Array) -> Array:

@@ -179,6 +179,7 @@ lowers(aten.nextafter.default, refuse=refuse_complex)(
     lambda ctx, x, y: ctx.map(lambda x, y: jnp.nextafter(cast(x, ctx.dtype), cast(y, ctx.dtype)), x, y)
 )
 lowers(aten.complex.default)(functools.partial(_unpromoted, lax.complex))
+lowers(aten.polar.default)(functools.partial(_unpromoted, lambda r, t: lax.complex(r * lax.cos(t), r * lax.sin(t))))
 lowers(aten._to_copy.default, prims.convert_element_type.default)(lambda ctx, x, *_: x)
 
 

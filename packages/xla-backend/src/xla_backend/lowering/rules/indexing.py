@@ -31,7 +31,6 @@ def _take(ctx: Context, x: Array, dim: int, index: Array) -> Any:
 
 lowers(aten.embedding.default)(lambda ctx, weight, index, *_: _take(ctx, weight, 0, index))
 lowers(aten.index_select.default)(lambda ctx, x, dim, index: _take(ctx, jnp.atleast_1d(x), dim, index.reshape(-1)))
-lowers(aten.take.default)(lambda ctx, x, index: _index(ctx, x.reshape(-1), [index]))
 
 
 @lowers(aten.repeat_interleave.Tensor)
@@ -72,6 +71,9 @@ def _subscript(ctx: Context, x: Array, indices: Sequence[Array | None]) -> tuple
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor, refuse=_refuse_masks)
 def _index(ctx: Context, x: Array, indices: Sequence[Array | None]) -> Array:
     return x.at[_subscript(ctx, x, indices)].get(mode="clip")
+
+
+lowers(aten.take.default)(lambda ctx, x, index: _index(ctx, x.reshape(-1), [index]))
 
 
 def _refuse_masked_values(node: fx.Node) -> str | None:
@@ -189,11 +191,6 @@ def _scatter(ctx: Context, x: Array, dim: int, index: Array, source: Operand, re
     return x.at[coordinates].set(values, mode="drop")
 
 
-lowers(aten.scatter_add.default)(
-    lambda ctx, x, dim, index, source: _scatter_reduce(ctx, x, dim, index, source, "sum", True)
-)
-
-
 @lowers(aten.scatter_reduce.two)
 def _scatter_reduce(
     ctx: Context, x: Array, dim: int, index: Array, source: Operand, reduce: str, include_self: bool
@@ -202,6 +199,11 @@ def _scatter_reduce(
         return x
     x = widen(jnp.atleast_1d(x))
     return reduce_at(x, *_scatter_operands(ctx, x, dim, index, source), reduce, include_self)
+
+
+lowers(aten.scatter_add.default)(
+    lambda ctx, x, dim, index, source: _scatter_reduce(ctx, x, dim, index, source, "sum", True)
+)
 
 
 def reduce_at(x: Array, where: Any, values: Array, reduce: str, include_self: bool) -> Array:

@@ -1,8 +1,9 @@
 """Resizing by windows that vary from place to place: adaptive and fractional pooling, and antialiased interpolation."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -109,17 +110,17 @@ def _unpool(rank: int, ctx: Context, x: Array, positions: Array, *_: Sizes) -> A
     return chosen.set(x, mode="drop").reshape(ctx.shape)
 
 
-for _rank in (2, 3):
-    for _name, _rule in {
-        f"_adaptive_avg_pool{_rank}d": lambda rank, ctx, x, _size: _adaptive_average(x, ctx.shape[-rank:]),
-        f"_adaptive_avg_pool{_rank}d_backward": _adaptive_average_backward,
-        f"adaptive_max_pool{_rank}d": _adaptive_max,
-        f"adaptive_max_pool{_rank}d_backward": _max_backward,
-        f"fractional_max_pool{_rank}d": _fractional_max,
-        f"fractional_max_pool{_rank}d_backward": _max_backward,
-        f"max_unpool{_rank}d": _unpool,
-    }.items():
-        lowers(getattr(aten, _name).default)(functools.partial(_rule, _rank))
+_POOLS: dict[str, Callable[..., Any]] = {
+    "_adaptive_avg_pool{}d": lambda rank, ctx, x, _size: _adaptive_average(x, ctx.shape[-rank:]),
+    "_adaptive_avg_pool{}d_backward": _adaptive_average_backward,
+    "adaptive_max_pool{}d": _adaptive_max,
+    "adaptive_max_pool{}d_backward": _max_backward,
+    "fractional_max_pool{}d": _fractional_max,
+    "fractional_max_pool{}d_backward": _max_backward,
+    "max_unpool{}d": _unpool,
+}
+for (_name, _rule), _rank in itertools.product(_POOLS.items(), (2, 3)):
+    lowers(getattr(aten, _name.format(_rank)).default)(functools.partial(_rule, _rank))
 
 
 def cubic_kernel(distance: Any, sharpness: float) -> tuple[Any, Any]:
@@ -150,7 +151,7 @@ def _antialias(radius: int, ctx: Context, x: Array, size: Sizes, align_corners: 
     return _resample(x, [_antialiasing_taps(radius, old, new, align_corners, factor) for old, new, factor in dims])
 
 
-def _antialias_backward(radius: int, ctx: Context, grad: Array, size: Sizes, shape: Sizes, *args: Any) -> Array:
+def _antialias_backward(radius: int, ctx: Context, grad: Array, size: Sizes, shape: Sizes, *args: Any) -> Any:
     return pull_back(lambda x: _antialias(radius, ctx, x, size, *args), grad, jnp.zeros(shape, grad.dtype))[0]
 
 

@@ -74,7 +74,10 @@ def _lu_unpack(ctx: Context, factors: Array, pivots: Array, _data: bool = True, 
     return [order[..., None, :] == jnp.arange(rows)[:, None], lower, jnp.triu(factors[..., :rank, :])]
 
 
-lowers(aten.linalg_lu.default, refuse=_refuse_lu)(lambda ctx, a: _lu_unpack(ctx, *_lu_factor(ctx, a)[:2]))
+@lowers(aten.linalg_lu.default, refuse=_refuse_lu)
+def _lu(ctx: Context, a: Array) -> list[Any]:
+    factors, pivots, _ = _lu_factor(ctx, a)
+    return _lu_unpack(ctx, factors, pivots)
 
 
 @lowers(aten.linalg_lu_solve.default, refuse=refuse_half)

@@ -56,7 +56,7 @@ def _incomplete_gamma(is_upper: bool, a: Array, x: Array) -> Array:
 
 @lowers(aten.polygamma.default)
 def _polygamma(ctx: Context, order: int, x: Array) -> Any:
-    def higher(x: Array) -> Array:
+    def higher(x: Array) -> Any:
         return (-1) ** (order + 1) * float(math.factorial(order)) * _zeta(jnp.full_like(x, order + 1), x)
 
     return compute(ctx, _in_float64({0: _digamma, 1: _trigamma}.get(order, higher)), x)

@@ -15,7 +15,8 @@ from xla_backend.lowering.support import adjoint, aten, refuse_half
 
 
 def _identity(ctx: Context, result: int) -> Array:
-    return jnp.eye(*ctx.shapes[result][-2:]) if len(ctx.shapes[result]) > 1 else jnp.zeros(())
+    shape = ctx.shapes[result]
+    return jnp.eye(shape[-2], shape[-1]) if len(shape) > 1 else jnp.zeros(())
 
 
 @lowers(aten.linalg_qr.default, refuse=refuse_half)
@@ -32,7 +33,7 @@ def _reflectors(ctx: Context, a: Array) -> list[Array]:
 @lowers(aten.linalg_householder_product.default, refuse=refuse_half)
 def _householder_product(ctx: Context, reflectors: Array, scales: Array) -> Array:
     if not scales.size:
-        return jnp.eye(*reflectors.shape[-2:], dtype=reflectors.dtype)
+        return _identity(ctx, 0)
     return linalg.householder_product(reflectors, scales)
 
 

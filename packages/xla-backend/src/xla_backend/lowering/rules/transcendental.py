@@ -5,9 +5,10 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from xla_backend.lowering.dtypes import is_complex
 from xla_backend.lowering.support import aten, elementwise
 
-_NAMED_ALIKE = "acos acosh asin asinh atan atanh cos cosh erf erfc exp expm1 log log1p rsqrt sin sinh sqrt tan tanh"
+_NAMED_ALIKE = "acos acosh asin asinh atanh cos cosh erf erfc exp expm1 log log1p rsqrt sin sinh sqrt tan tanh"
 
 for _name in _NAMED_ALIKE.split():
     elementwise(getattr(aten, _name).default)(getattr(lax, _name))
@@ -15,9 +16,17 @@ for _name in _NAMED_ALIKE.split():
 elementwise(aten.exp2.default)(lambda x: jnp.power(2, x))
 elementwise(aten.log2.default)(jnp.log2)
 elementwise(aten.log10.default)(jnp.log10)
-elementwise(aten.atan2.default)(jnp.arctan2)
 elementwise(aten.hypot.default)(jnp.hypot)
 elementwise(aten.erfinv.default)(lax.erf_inv)
+
+
+def _atan2(y: Array, x: Array) -> Array:
+    # XLA turns atan2(y, 1) into its own atan, which in jaxlib 0.10.2 returns garbage from 512-bit vectors.
+    return jnp.arctan2(y, jnp.where(y != y, y, x))
+
+
+elementwise(aten.atan2.default)(_atan2)
+elementwise(aten.atan.default)(lambda x: lax.atan(x) if is_complex(x.dtype) else _atan2(x, jnp.ones_like(x)))
 
 
 def _sigmoid(x: Array) -> Array:
