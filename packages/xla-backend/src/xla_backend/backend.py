@@ -81,6 +81,8 @@ def accelerator_of(values: Any) -> torch.device:
     """The one device besides the CPU that these tensors are on, or else the CPU."""
     devices = {leaf.device for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)}
     accelerators = {device for device in devices if device.type != "cpu"}
+    # A device without an index is the current one of its type.
+    accelerators -= {torch.device(device.type) for device in accelerators if device.index is not None}
     if len(accelerators) > 1:
         accelerators = {device for device in accelerators if device.type != "meta"}
     if len(accelerators) > 1:

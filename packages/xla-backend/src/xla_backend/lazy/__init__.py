@@ -1,8 +1,10 @@
 """The runtime for `xla` tensors: torch_xla's own lowering, reached by tracing its lazy tensors."""
 
-import torch
+import functools
 
-from xla_backend.lazy import _torch_xla
+import torch
+import torch_xla
+
 from xla_backend.lazy.capture import allow_symbolic_norms, trace_to_aten
 from xla_backend.lazy.decompositions import decompositions
 from xla_backend.lazy.passes import PASSES
@@ -13,9 +15,10 @@ __all__ = ["pipeline"]
 
 
 def pipeline(device: torch.device) -> Pipeline:
-    _require_matching_versions(torch.__version__, _torch_xla.version())
+    _require_matching_versions(torch.__version__, torch_xla.__version__)
     allow_symbolic_norms()
-    return Pipeline(LazyRuntime(device), device, decompositions(), PASSES, trace_to_aten)
+    device = torch_xla.device() if device.index is None else device
+    return Pipeline(LazyRuntime(device), device, decompositions(), PASSES, functools.partial(trace_to_aten, device))
 
 
 def _require_matching_versions(torch_version: str, torch_xla_version: str) -> None:

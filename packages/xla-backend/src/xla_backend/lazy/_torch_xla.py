@@ -18,6 +18,7 @@ from torch._ops import resolve_key
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_xla.core import xla_builder
+from torch_xla.distributed.spmd import ShardingType
 
 from xla_backend._torch import OpOverload, get_decompositions, tree_leaves
 
@@ -26,7 +27,6 @@ _C = torch_xla._XLAC
 _Key = torch._C.DispatchKey
 
 placeholder: Callable[[Sequence[int], torch.dtype], Tensor] = xla_builder.create_placeholder_tensor
-tensor_id: Callable[[Tensor], int] = _C._xla_get_tensor_id
 is_donor: Callable[[Tensor], bool] = _C._get_buffer_donation
 set_donor: Callable[[Tensor, bool], bool] = _C._set_buffer_donation
 sharding_texts: Callable[[Sequence[Tensor]], list[str]] = _C._get_xla_sharding_specs
@@ -55,10 +55,6 @@ class HostRead(Exception):
     """An operator asked for the values of a tensor that has none."""
 
 
-def version() -> str:
-    return str(torch_xla.__version__)
-
-
 def upload(tensor: Tensor, device: str) -> Tensor:
     """Unlike `to`, this never makes a scalar 0 or 1 into a pending constant."""
     return _C._xla_tensors_from_aten([tensor], [device])[0]  # type: ignore[no-any-return]
@@ -76,7 +72,8 @@ def materialise(tensors: Sequence[Tensor]) -> None:
 def sharded_placeholder(shape: Sequence[int], dtype: torch.dtype, sharding: Any) -> Tensor:
     """`mark_sharding` needs data. A tensor that is annotated and then assigned a placeholder passes its sharding on."""
     tensor = placeholder(shape, dtype)
-    annotate_sharding(tensor, sharding)
+    # Replication is stated too, or XLA would split a parameter to suit its readers.
+    annotate_sharding(tensor, sharding or _C.OpSharding([], [], [], int(ShardingType.REPLICATED)))
     aten._copy_from(placeholder(shape, dtype), tensor)
     sharding_of(tensor)
     return tensor
@@ -85,6 +82,10 @@ def sharded_placeholder(shape: Sequence[int], dtype: torch.dtype, sharding: Any)
 def parameters_of(results: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
     """The id and the tensor behind each parameter of the graph that computes `results`."""
     return list(zip(*_C._get_tensors_xla_device_data_node(results), strict=True))
+
+
+def parameter_id(placeholder: Tensor) -> int:
+    return parameters_of([placeholder])[0][0]
 
 
 def compile_graph(results: Sequence[Tensor]) -> bytes:

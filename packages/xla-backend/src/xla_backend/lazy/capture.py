@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from xla_backend._torch import tree_leaves, tree_map
 from xla_backend.lazy import _torch_xla
 from xla_backend.nodes import all_nodes
 from xla_backend.pipeline import Decompositions
@@ -24,12 +25,19 @@ def allow_symbolic_norms() -> None:
 
 
 def trace_to_aten(
+    device: torch.device,
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
     compile_graph: Callable[[fx.GraphModule], Callable[..., Any]],
     decompositions: Decompositions,
 ) -> Callable[..., Any]:
+    def with_index(argument: Any) -> Any:
+        """To fake tensors, "xla" and "xla:0" are two devices."""
+        return device if isinstance(argument, str | torch.device) and str(argument) == "xla" else argument
+
     for node in all_nodes(module):
+        if node.op == "call_method" or "device" in node.kwargs:
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), with_index)
         if node.op == "call_function" and node.target in _SUBSTITUTES:
             node.target = _SUBSTITUTES[node.target]
         elif node.op == "call_method" and node.target in _IN_PLACE_VIEWS:
@@ -57,13 +65,35 @@ def _save_random_results(joint: fx.GraphModule) -> None:
                 result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def _max_pool(with_indices: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
+def _max_pool(with_indices: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:
     """torch_xla's own autograd function hides the pooling in private operators that have no CPU kernel."""
 
-    def max_pool(*args: Any, **kwargs: Any) -> Tensor:
-        return with_indices(*args, **kwargs)[0]
+    def max_pool(*args: Any, **kwargs: Any) -> Any:
+        results = with_indices(*args, **kwargs)
+        return results if kwargs.get("return_indices") or any(args[6:]) else results[0]
 
     return max_pool
+
+
+def _adaptive_avg_pool(pool: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
+    """torch pools a channels-last tensor to one pixel with an in-place view, on which AOTAutograd fails."""
+
+    def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
+        is_global = all(size == 1 for size in tree_leaves(output_size))
+        return input.mean(list(range(-rank, 0)), keepdim=True) if is_global else pool(input, output_size)
+
+    return adaptive_avg_pool
+
+
+def _on_the_cpu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For what would fall back anyway, and uses in-place views on the way."""
+
+    def on_the_cpu(*args: Any, **kwargs: Any) -> Tensor:
+        device = next(leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        args, kwargs = tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, (args, kwargs))
+        return function(*args, **kwargs).to(device)
+
+    return on_the_cpu
 
 
 def _attention(
@@ -94,5 +124,9 @@ def _attention(
 _SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys((F.max_pool2d, torch.max_pool2d), _max_pool(F.max_pool2d_with_indices)),
     **dict.fromkeys((F.max_pool3d, torch.max_pool3d), _max_pool(F.max_pool3d_with_indices)),
+    F.adaptive_avg_pool1d: _adaptive_avg_pool(F.adaptive_avg_pool1d, 1),
+    F.adaptive_avg_pool2d: _adaptive_avg_pool(F.adaptive_avg_pool2d, 2),
+    F.adaptive_avg_pool3d: _adaptive_avg_pool(F.adaptive_avg_pool3d, 3),
+    torch.stft: _on_the_cpu(torch.stft),
     F.scaled_dot_product_attention: _attention,
 }

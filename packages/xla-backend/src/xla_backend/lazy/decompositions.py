@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 _BEYOND_CORE = (
     "_adaptive_avg_pool2d _addmm_activation _native_batch_norm_legit _native_batch_norm_legit_functional "
-    "_native_batch_norm_legit_no_training addmv bucketize diagonal_scatter dist dot elu glu grid_sampler_2d hardtanh "
+    "_native_batch_norm_legit_no_training addmv bucketize dist dot elu glu grid_sampler_2d hardtanh "
     "leaky_relu linalg_vector_norm narrow_copy native_batch_norm native_group_norm native_layer_norm new_empty_strided "
     "norm permute_copy reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
     "replication_pad3d tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d "

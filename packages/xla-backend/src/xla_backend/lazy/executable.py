@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch_xla.runtime as xr
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -78,7 +79,7 @@ def _next_seed(device: str) -> Tensor:
 
 def _compile(program: Program, scope: Scope) -> _Graph:
     inputs = _placeholders(program)
-    positions = {_torch_xla.tensor_id(tensor): position for position, tensor in enumerate(inputs)}
+    positions = {_torch_xla.parameter_id(tensor): position for position, tensor in enumerate(inputs)}
     # torch_xla leaves out of a graph any result that is an input or a repeat, unless it is a clone.
     results = [result.clone() for result in interpret(program.module, inputs, scope)]
     if scope.checks:
@@ -102,7 +103,8 @@ def _placeholders(program: Program) -> list[Tensor]:
     shardings, tensors = iter(variant.shardings), []
     for position, node in enumerate(program.module.graph.find_nodes(op="placeholder")):
         value = node.meta["val"]
-        if value.is_xla and (sharding := next(shardings, None)):
+        if xr.is_spmd():
+            sharding = next(shardings, None) if value.is_xla else None
             tensors.append(_torch_xla.sharded_placeholder(value.shape, value.dtype, sharding))
         else:
             tensors.append(_torch_xla.placeholder(value.shape, value.dtype))

@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from xla_backend.lazy._torch_xla import DTYPES
-from xla_backend.nodes import is_view, tensors_at, tensors_in
+from xla_backend.nodes import arguments, is_view, tensors_at, tensors_in
 
 aten = torch.ops.aten
 
@@ -25,6 +25,8 @@ def known_fault(node: fx.Node) -> str | None:
     packet, tensors = node.target.overloadpacket, tensors_at(node)  # type: ignore[union-attr]
     if reason := _REASONS.get(packet):
         return reason
+    if "avg_pool" in packet.__name__ and any(map(arguments(node).get, ("divisor_override", "ceil_mode"))):
+        return "torch_xla's lowering divides by another count than eager"
     if foreign := {tensor.dtype for tensor in tensors} - DTYPES:
         return f"torch_xla cannot compute in {foreign.pop()}"
     if node.target.namespace != "aten" and node.target.namespace != "prims":  # type: ignore[union-attr]

@@ -10,7 +10,7 @@ from xla_backend.lazy.rules.context import Context, aten, opmath, ops_named, rul
 
 _ARITHMETIC = (
     "acos acosh add asin asinh atan atan2 atanh cos cosh erf erfc erfinv exp expm1 gelu log log10 log1p log2 "
-    "maximum minimum mul neg reciprocal relu rsqrt sigmoid sin sinh sqrt sub tan tanh"
+    "mul neg reciprocal rsqrt sigmoid sin sinh sqrt sub tan tanh"
 )
 
 
@@ -39,11 +39,43 @@ def _arithmetic(ctx: Context, *operands: Any, alpha: Any = 1, **options: Any) ->
     return _on_tensors(ctx)(*promoted, **options)
 
 
+def maximum(left: Tensor, right: Tensor) -> Tensor:
+    """XLA's own drops a NaN in one of its operands."""
+    return torch.where((left >= right) | (left != left), left, right)
+
+
+def minimum(left: Tensor, right: Tensor) -> Tensor:
+    return torch.where((left <= right) | (left != left), left, right)
+
+
+@rule(aten.maximum, aten.minimum)
+def _choose(ctx: Context, *operands: Tensor) -> Tensor:
+    choose = maximum if ctx.node.target is aten.maximum.default else minimum
+    return choose(*(_promote(ctx, operand, ctx.dtype) for operand in operands))
+
+
+@rule(aten.fmax, aten.fmin)
+def _choose_a_number(ctx: Context, *operands: Tensor) -> Tensor:
+    left, right = (_promote(ctx, operand, ctx.dtype) for operand in operands)
+    prefers_left = left >= right if ctx.node.target is aten.fmax.default else left <= right
+    return torch.where(prefers_left | (right != right), left, right)
+
+
+@rule(aten.exp2)
+def _exp2(ctx: Context, x: Tensor) -> Any:
+    return _pow(ctx, 2, x)
+
+
+@rule(aten.relu)
+def _relu(ctx: Context, x: Tensor) -> Tensor:
+    return torch.where(x < 0, ctx.full((), 0), x)
+
+
 @rule(aten.clamp)
 def _clamp(ctx: Context, *operands: Any) -> Any:
     x, low, high = (_promote(ctx, operand, ctx.dtype) for operand in operands)
-    x = x if low is None else torch.maximum(x, low)
-    return x if high is None else torch.minimum(x, high)
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 @rule(*ops_named("bitwise_and bitwise_or bitwise_xor"))

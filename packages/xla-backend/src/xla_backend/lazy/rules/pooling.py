@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xla_backend.lazy.rules.context import Context, aten, rule
+from xla_backend.lazy.rules.pointwise import maximum
 from xla_backend.lazy.rules.windows import Window
 
 _MAX_TAPS = 64
@@ -36,7 +37,7 @@ def _max_pool(ctx: Context, x: Tensor, *settings: Any) -> Any:
     if not ctx.on_cpu or window.area > _MAX_TAPS:
         return ctx.native(x, *settings)
     taps = window.taps(x, -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min)
-    largest = functools.reduce(torch.maximum, taps)
+    largest = functools.reduce(maximum, taps)
     index = ctx.full((), 0, torch.int32)
     # Backwards, so that the first of equals wins.
     for tap, place in reversed(list(zip(taps, _places(ctx, window), strict=True))):

@@ -1,6 +1,7 @@
 """Reductions, in the type that eager accumulates in."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,16 +43,41 @@ def _variance(ctx: Context, x: Tensor, dim: Any, correction: float | None = None
     return variance if ctx.node.target is aten.var.correction else (variance, mean)
 
 
-@rule(aten.amax.default, aten.amin.default)
-def _extreme(ctx: Context, x: Tensor, dim: Any, _keep: bool) -> Any:
-    x = _accumulated(ctx, x)
-    return ctx.native(x, _dims(x, dim))
+def _has(flags: Tensor, dim: Any) -> Tensor:
+    return flags.to(torch.uint8).amax(_dims(flags, dim)).bool()
+
+
+def _extreme(reduce: Callable[..., Tensor], x: Tensor, dim: Any) -> Tensor:
+    """XLA's vectorised loop can drop a NaN."""
+    result = reduce(x, _dims(x, dim))
+    return result.masked_fill(_has(x.isnan(), dim), math.nan) if x.is_floating_point() else result
+
+
+@rule(aten.amax.default, aten.max.default)
+def _largest(ctx: Context, x: Tensor, dim: Any = None, _keep: bool = False) -> Tensor:
+    return _extreme(torch.amax, _accumulated(ctx, x), dim)
+
+
+@rule(aten.amin.default, aten.min.default)
+def _smallest(ctx: Context, x: Tensor, dim: Any = None, _keep: bool = False) -> Tensor:
+    return _extreme(torch.amin, _accumulated(ctx, x), dim)
+
+
+@rule(aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default)
+def _extreme_and_its_index(ctx: Context, x: Tensor, dim: int | None, _keep: bool) -> Any:
+    """The first index that holds the extreme, which is NaN if there is one."""
+    x = torch.atleast_1d(widen(x.to(torch.uint8) if x.dtype == torch.bool else x))
+    x = x.flatten() if dim is None else x.movedim(dim, -1)
+    extreme = _extreme(torch.amax if ctx.node.target in (aten.max.dim, aten.argmax.default) else torch.amin, x, -1)
+    holds_it = (x == extreme.unsqueeze(-1)) | (x != x)
+    index = torch.where(holds_it, ctx.iota(x.shape[-1]), x.shape[-1]).amin(-1)
+    return (extreme, index) if ctx.node.target in (aten.max.dim, aten.min.dim) else index
 
 
 @rule(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(ctx: Context, x: Tensor, dim: Any = None, _keep: bool = False) -> Tensor:
     x = torch.atleast_1d(x.bool())
-    return x if dim is not None and dim in ([], ()) else x.to(torch.uint8).amax(_dims(x, dim)).bool()
+    return x if dim is not None and dim in ([], ()) else _has(x, dim)
 
 
 @rule(*ops_named("_softmax _log_softmax"))

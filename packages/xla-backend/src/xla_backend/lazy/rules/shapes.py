@@ -58,40 +58,72 @@ def _slice_scatter(ctx: Context, x: Tensor, source: Tensor, dim: int, start: Any
     return ctx.native(x, source.to(x.dtype), dim, start, end, step) if source.numel() else x
 
 
+def _outermost_first(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
+
+
 def _memory_order(ctx: Context) -> list[int]:
     """The first operand's dimensions as eager lays them out. An xla tensor itself is always contiguous."""
     fake = value_of(ctx.node.args[0])
     strides = list(map(number_of, fake.stride()))
-    order = sorted(range(fake.ndim), key=lambda dim: -strides[dim])
+    order = _outermost_first(strides)
     dense = torch.empty_strided(ctx.shape_of(fake), strides, device="meta").permute(order).is_contiguous()
     if not dense or number_of(fake.storage_offset()):
         raise NotImplementedError("its operand leaves gaps in memory")
     return order
 
 
-def _addresses(ctx: Context, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
+def _addresses(ctx: Context, x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
+    """Where each element of a strided view lies in the memory of `x`."""
+    if (offset or 0) + sum((length - 1) * step for length, step in zip(size, stride, strict=True)) >= x.numel():
+        raise IndexError("the view reaches past the end of its operand")
     addresses = ctx.full((), offset or 0, torch.int64)
     for length, step in zip(size, stride, strict=True):
         addresses = addresses.unsqueeze(-1) + ctx.iota(length) * step
     return addresses.flatten()
 
 
-@rule(aten.as_strided.default, aten.as_strided_copy.default)
-def _as_strided(ctx: Context, x: Tensor, size: list[int], stride: list[int], offset: int | None) -> Tensor:
-    memory, wanted = x.permute(_memory_order(ctx)).flatten(), torch.empty_strided(size, stride, device="meta")
-    order = sorted(range(len(size)), key=lambda dim: -stride[dim])
+def _read(ctx: Context, x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
+    wanted, order = torch.empty_strided(size, stride, device="meta"), _outermost_first(stride)
     if not wanted.permute(order).is_contiguous():
-        return memory.index_select(0, _addresses(ctx, size, stride, offset)).reshape(size)
-    block = memory.narrow(0, offset or 0, wanted.numel()).reshape([size[dim] for dim in order])
-    return block.permute([order.index(dim) for dim in range(len(order))])
+        return x.flatten().index_select(0, _addresses(ctx, x, size, stride, offset)).reshape(size)
+    block = x.flatten().narrow(0, offset or 0, wanted.numel())
+    return block.reshape([size[dim] for dim in order]).permute(_inverse(order))
+
+
+def _write(ctx: Context, x: Tensor, source: Tensor, *view: Any) -> Tensor:
+    return x.flatten().index_put((_addresses(ctx, x, *view),), source.to(x.dtype).flatten()).reshape(x.shape)
+
+
+@rule(aten.as_strided.default, aten.as_strided_copy.default)
+def _as_strided(ctx: Context, x: Tensor, *view: Any) -> Tensor:
+    return _read(ctx, x.permute(_memory_order(ctx)), *view)
 
 
 @rule(aten.as_strided_scatter.default)
 def _as_strided_scatter(ctx: Context, x: Tensor, source: Tensor, *view: Any) -> Tensor:
     order = _memory_order(ctx)
-    laid_out = x.permute(order)
-    memory = laid_out.flatten().index_put([_addresses(ctx, *view)], source.to(x.dtype).flatten())
-    return memory.reshape(laid_out.shape).permute([order.index(dim) for dim in range(x.ndim)])
+    return _write(ctx, x.permute(order), source, *view).permute(_inverse(order))
+
+
+def _diagonal_view(x: Tensor, *which: int) -> tuple[Sequence[int], Sequence[int], int]:
+    view = torch.empty(x.shape, device="meta").diagonal(*which)
+    return view.shape, view.stride(), int(view.storage_offset())
+
+
+@rule(aten.diagonal.default, aten.diagonal_copy.default)
+def _diagonal(ctx: Context, x: Tensor, *which: int) -> Tensor:
+    """torch_xla's kernel is wrong for some offsets."""
+    return _read(ctx, x, *_diagonal_view(x, *which))
+
+
+@rule(aten.diagonal_scatter.default)
+def _diagonal_scatter(ctx: Context, x: Tensor, source: Tensor, *which: int) -> Tensor:
+    return _write(ctx, x, source, *_diagonal_view(x, *which))
 
 
 @rule(torch.ops.xla.dynamo_mark_sharding.default)
