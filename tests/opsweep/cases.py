@@ -24,6 +24,8 @@ OPERATORS: dict[str, OpInfo] = {op.full_name: op for op in database.op_db}
 _ORDERING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "max", "min", "aminmax", "cummax", "cummin")
 _ACCUMULATING = ("cumsum", "cumprod", "logcumsumexp", "logsumexp", "softmax", "log_softmax")
 _TO_INTEGERS = ("byte", "char", "short", "int", "long")
+# At the limits of an integer type, eager's own arithmetic overflows in these, and `lcm` kills the process.
+_OVERFLOW_IN_EAGER = ("gcd", "lcm", "special.zeta", "masked.logsumexp")
 _SHARE_COLUMN_MAJOR = 1 / 3
 _MOST_SAMPLES_DRAWN = 300
 
@@ -122,8 +124,11 @@ def _with_special_values(op: OpInfo, samples: list[SampleInput]) -> Iterator[Sam
     for sample in samples:
         x, args = sample.input, sample.args
         values = _special_values(x.dtype).to(x.device)
+        is_inexact = x.is_floating_point() or x.is_complex()
+        if op.name in _OVERFLOW_IN_EAGER and not is_inexact:
+            values = values[values.double().abs() < 100]
         if isinstance(op, BinaryUfuncInfo):
-            divides_integers = op.rhs_make_tensor_kwargs.get("exclude_zero") and not x.is_floating_point()
+            divides_integers = op.rhs_make_tensor_kwargs.get("exclude_zero") and not is_inexact
             x, args = values[:, None], (values[values > 0] if divides_integers else values, *args[1:])
         elif isinstance(op, UnaryUfuncInfo):
             # Converting NaN or an infinity to an integer is undefined in C++, and differs between processors.

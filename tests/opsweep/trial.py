@@ -111,7 +111,7 @@ def _materialised(result: Any) -> Any:
     """A view that is only returned never reaches the runtime, but one that is copied does."""
     if isinstance(result, torch.Tensor):
         return result.clone()
-    return [_materialised(item) for item in result] if isinstance(result, tuple | list) else result
+    return [_materialised(item) for item in result] if isinstance(result, (tuple, list)) else result
 
 
 def _observe(run: Callable[..., Any], cases: Sequence[Case], calls: Sequence[Any], sweep: Sweep) -> list[Observation]:

@@ -113,7 +113,7 @@ def _trunc_divide(x: Array, y: Array) -> Array:
     return jnp.trunc(divide(x, y)) if is_inexact(x.dtype) else lax.div(x, y)
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, aten.true_divide)
 def _div(ctx: Context, x: Operand, y: Operand, rounding_mode: str | None = None) -> Any:
     _check_divisor(ctx, y)
     return compute(ctx, {None: divide, "floor": _floor_divide, "trunc": _trunc_divide}[rounding_mode], x, y)
@@ -146,7 +146,14 @@ def _pow(ctx: Context, base: Operand, exponent: Operand) -> Any:
             return compute(ctx, lambda x: lax.integer_pow(x, int(exponent)), base)
         if exponent in _ROOTS:
             return compute(ctx, _ROOTS[exponent], base)
+    if is_complex(ctx.dtype) and isinstance(exponent, Array):
+        return compute(ctx, _complex_power, base, exponent)
     return compute(ctx, jnp.power if is_inexact(ctx.dtype) else _integer_power, base, exponent)
+
+
+def _complex_power(base: Array, exponent: Array) -> Array:
+    """Eager goes through the logarithm, even of zero."""
+    return jnp.where(base == 0, jnp.where(exponent.real > 0, 0, complex(np.nan, np.nan)), jnp.power(base, exponent))
 
 
 def _integer_power(base: Array, exponent: Array) -> Array:
