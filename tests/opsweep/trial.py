@@ -115,7 +115,7 @@ def _materialised(result: Any) -> Any:
 
 
 def _observe(run: Callable[..., Any], cases: Sequence[Case], calls: Sequence[Any], sweep: Sweep) -> list[Observation]:
-    results = run(cases[0].op.op, calls)
+    results = [tuple(result) if isinstance(result, list) else result for result in run(cases[0].op.op, calls)]
     if sweep.gradients:
         defined = [case.sample.output_process_fn_grad(result) for case, result in zip(cases, results, strict=True)]
         outputs = [tensor for tensor in tensors_of(defined) if tensor.requires_grad]

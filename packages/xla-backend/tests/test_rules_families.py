@@ -93,7 +93,7 @@ def test_losses_and_norms():
     ("kind", "options", "trains"),
     [
         (nn.LSTM, {"num_layers": 2, "bidirectional": True, "batch_first": True}, False),
-        (nn.LSTM, {"bias": False}, False),
+        (nn.LSTM, {"bias": False, "bidirectional": True}, True),
         (nn.LSTM, {}, True),
         (nn.GRU, {}, True),
     ],
@@ -128,6 +128,16 @@ def test_float8_products_and_casts(dtype):
 
     wide = torch.tensor([0.3, -17.0, 448.0, 470.0, -1e6, torch.inf, torch.nan, 1e-3])
     assert_matches_eager(products, [[*torch.randn(2, 16, 32), torch.tensor(0.5), torch.randn(16), wide]])
+
+
+@pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="this torch has neither scaled_mm nor row scales on the CPU")
+def test_float8_products_scaled_by_rows():
+    def product(left, right, left_scale, right_scale):
+        rows = F.ScalingType.RowWise
+        return F.scaled_mm(left, right.t(), left_scale, rows, right_scale.t(), rows, output_dtype=torch.float32)
+
+    scales = 2.0 ** torch.randint(-2, 3, (2, 16, 1))
+    assert_matches_eager(product, [[*torch.randn(2, 16, 32).to(torch.float8_e4m3fn), *scales]])
 
 
 def test_moving_elements():

@@ -19,6 +19,7 @@ _BEYOND_CORE = (
     "rrelu_with_noise_backward tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d "
     "upsample_trilinear3d view_copy"
 )
+_LINALG_FAILED = " could not factor its matrix"
 _COPIED_VIEWS = {
     aten.detach_copy.default: aten.alias.default,
     aten.select_copy.int: aten.select.int,
@@ -54,11 +55,25 @@ def _unless_integer(decomposition: Callable[..., Any], *args: Any, **kwargs: Any
     return decomposition(*args, **kwargs) if is_inexact else NotImplemented
 
 
+def _checked_entropy(decomposition: Callable[..., Any], x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch 2.9's decomposition lacks eager's check."""
+    are_probabilities = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    aten._assert_async.msg(are_probabilities.all(), "all elements of input and target should be between 0 and 1")
+    return decomposition(x, target, *args, **kwargs)
+
+
+def _assert_linalg_succeeded(info: Tensor, api_name: str, *, is_matrix: bool) -> None:
+    """torch 2.9 drops its own check as dead code, but keeps an assertion. `unwrap_linalg_checks` changes it back."""
+    aten._assert_async.msg((info == 0).all(), f"{api_name}{_LINALG_FAILED}")
+
+
 @functools.cache
 def _candidates() -> dict[Any, Callable[..., Any]]:
     spaced = get_decompositions([aten.linspace, aten.logspace])
+    core, entropy = dict(core_aten_decompositions()), aten.binary_cross_entropy.default
     return {
-        **core_aten_decompositions(),
+        **core,
+        entropy: functools.partial(_checked_entropy, core[entropy]),
         **{op: functools.partial(_unless_integer, decomposition) for op, decomposition in spaced.items()},
         **get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()]),
         **foreach_decompositions(),
@@ -71,14 +86,26 @@ def _candidates() -> dict[Any, Callable[..., Any]]:
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table = {op: decomposition for op, decomposition in _candidates().items() if rule_for(op) is None}
+    table[aten._linalg_check_errors.default] = _assert_linalg_succeeded
     if hasattr(torch.ops.prims, "fma"):  # Dynamo defines it only once it has a use for it.
         table[torch.ops.prims.fma.default] = lambda x, y, z: x * y + z
     return table
 
 
 def unwrap_linalg_checks(module: fx.GraphModule) -> None:
-    """Newer torch wraps this check in `with_effects`, whose token is no tensor and so cannot enter a program."""
+    """Make each `_linalg_check_errors` a plain call, which lowers, and in eager raises `LinAlgError`."""
     graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=aten._assert_async.msg):
+        passed, message = node.args
+        if message.endswith(_LINALG_FAILED):
+            (is_zero,) = passed.all_input_nodes
+            (info,) = is_zero.all_input_nodes
+            node.target, node.args = aten._linalg_check_errors.default, (info, message.removesuffix(_LINALG_FAILED))
+            node.kwargs = {"is_matrix": info.meta["val"].ndim == 0}
+            for unused in (passed, is_zero):
+                if not unused.users:
+                    graph.erase_node(unused)
+    # Newer torch wraps it in `with_effects`, whose token is no tensor and so cannot enter a program.
     for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
         token, op, *args = node.args
         if op is aten._linalg_check_errors.default:

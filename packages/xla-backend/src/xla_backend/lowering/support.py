@@ -55,7 +55,7 @@ def adjoint(matrices: Array) -> Array:
 
 
 def diagonal_of(matrices: Array) -> Array:
-    return jnp.diagonal(matrices, 0, -2, -1)
+    return matrices.diagonal(0, -2, -1)
 
 
 def extreme(reduce: Callable[..., Array], x: Array, axes: tuple[int, ...]) -> Array:

@@ -50,11 +50,19 @@ def _window(
     return 1 if length == 1 else curve(2 * lax.iota(np.float64, length) / (length - 1 + periodic) - 1, *shape)
 
 
+def _hamming(t: Array, alpha: float = 0.54, beta: float = 0.46) -> Array:
+    return alpha + beta * lax.cos(math.pi * t)
+
+
+def _kaiser(t: Array, beta: float = 12.0) -> Array:
+    return jnp.i0(beta * lax.sqrt(abs(1 - t * t))) / float(np.i0(beta))
+
+
 _CURVES: dict[Any, Callable[..., Array]] = {
     aten.bartlett_window: lambda t: 1 - abs(t),
     aten.blackman_window: lambda t: 0.42 + 0.5 * lax.cos(math.pi * t) + 0.08 * lax.cos(2 * math.pi * t),
-    aten.hamming_window: lambda t, alpha=0.54, beta=0.46: alpha + beta * lax.cos(math.pi * t),
-    aten.kaiser_window: lambda t, beta=12.0: jnp.i0(beta * lax.sqrt(abs(1 - t * t))) / np.i0(beta),
+    aten.hamming_window: _hamming,
+    aten.kaiser_window: _kaiser,
 }
 for _packet, _curve in _CURVES.items():
     lowers(_packet)(functools.partial(_window, _curve))

@@ -188,7 +188,7 @@ def _slice_scatter(
 
 
 @lowers(aten.select_scatter.default)
-def _select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: int) -> Array:
+def _select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: int) -> Any:
     return lax.dynamic_update_index_in_dim(x, cast(source, x.dtype), index % x.shape[dim], dim % x.ndim)
 
 
