@@ -98,6 +98,14 @@ def test_nan_survives_reductions():
     matches(lambda x: (x[0].maximum(x[1]), x[1].maximum(x[0]), x[1].clamp(max=x[0]), F.max_pool2d(x[None], 2)), x)
 
 
+def test_infinities_survive_reductions():
+    matches(lambda x: (x.amin(), (-x).amax(), *x.min(0)), torch.full((3,), math.inf))
+
+
+def test_diagonals():
+    matches(lambda x: (x.diagonal(2, 0, 1) * 2, x.diagonal_scatter(x[0, :, :3], -1, 2, 1)), torch.randn(4, 4, 4))
+
+
 def test_as_strided_follows_the_layout_that_eager_has():
     def function(x):
         turned = x.t() * 2

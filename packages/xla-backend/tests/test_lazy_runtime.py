@@ -262,10 +262,23 @@ def test_a_buffer_that_a_later_partition_reads_is_not_donated():
 def test_a_bad_index_or_divisor_raises_and_updates_nothing(function, error):
     compiled = strictly(lambda calls, x, i: (calls.add_(1), function(x, i))[1])
     calls, x, good = torch.zeros(1).to("xla"), torch.randn(3, 3), torch.tensor([0, 2])
-    with pytest.raises(error, match=r"out of range|ZeroDivisionError"):
-        compiled(calls, x.to("xla"), torch.tensor([0, 3]).to("xla"))
-    assert_close(compiled(calls, x.to("xla"), good.to("xla")).cpu(), function(x, good))
-    assert calls.item() == 1
+    for _ in range(2):
+        with pytest.raises(error, match=r"out of range|ZeroDivisionError"):
+            compiled(calls, x.to("xla"), torch.tensor([0, 3]).to("xla"))
+        assert_close(compiled(calls, x.to("xla"), good.to("xla")).cpu(), function(x, good))
+    assert calls.item() == 2
+
+
+def test_a_constant_index_out_of_range_raises_every_time():
+    compiled = strictly(lambda x: x[torch.arange(4, device=x.device)])
+    for _ in range(2):
+        with pytest.raises(IndexError, match="size 3"):
+            compiled(on_xla(3))
+
+
+def test_only_the_indices_that_are_used_have_to_be_in_range():
+    calls = [[torch.randn(3), torch.tensor(index)] for index in ([1, 2], [2, 99])]
+    assert_matches_eager(lambda x, index: x[index[:1]], calls, device="xla")
 
 
 def test_norms_take_symbolic_sizes():

@@ -11,8 +11,9 @@ from torch.nn import Parameter
 
 from xla_backend.counters import count_copy, live
 from xla_backend.lazy import _torch_xla
+from xla_backend.lazy.checks import Checker
 from xla_backend.lazy.passes import count_readers
-from xla_backend.lazy.rules.context import Failure, Scope
+from xla_backend.lazy.rules.context import Scope
 from xla_backend.lazy.tracing import interpret, traced
 from xla_backend.runtime import Program
 
@@ -32,8 +33,8 @@ class _Graph(NamedTuple):
     """For each parameter, its place among the inputs, then the constants, then the seed."""
     constants: list[Tensor]
     takes_seed: bool
-    failures: list[Failure]
-    """If there are any, one more result holds a flag for each."""
+    checker: Checker | None
+    """If there is one, the last result holds its flags."""
 
 
 class LazyExecutable:
@@ -58,14 +59,16 @@ class LazyExecutable:
         if graph.takes_seed:
             values.append(_next_seed(device))
         parameters = [values[source] for source in graph.sources]
+        might_fail = graph.checker and graph.checker.might_fail(values)
         try:
             results = _torch_xla.run_graph(graph.key, parameters, device)
         except _torch_xla.Evicted:
             live.compiles += 1
             results = _torch_xla.run_graph(self._compile().key, parameters, device)
-        if graph.failures and True in (flags := results.pop().cpu().tolist()):
-            kind, message = graph.failures[flags.index(True)]
-            raise kind(message)
+        if graph.checker:
+            flags = results.pop()
+            if might_fail:
+                graph.checker.verify(flags)
         return results
 
 
@@ -83,7 +86,7 @@ def _compile(program: Program, scope: Scope) -> _Graph:
     # torch_xla leaves out of a graph any result that is an input or a repeat, unless it is a clone.
     results = [result.clone() for result in interpret(program.module, inputs, scope)]
     if scope.checks:
-        results.append(torch.stack([flag for flag, _ in scope.checks]))
+        results.append(torch.stack([check.flag for check in scope.checks]))
     parameters = _torch_xla.parameters_of(results)
     sources, constants = [], []
     for source, tensor in parameters:
@@ -94,8 +97,9 @@ def _compile(program: Program, scope: Scope) -> _Graph:
         else:
             sources.append(len(inputs) + len(constants))
             constants.append(tensor)
-    failures = [failure for _, failure in scope.checks]
-    return _Graph(_torch_xla.compile_graph(results), sources, constants, -1 in sources, failures)
+    nodes = {node: position for position, node in enumerate(program.module.graph.find_nodes(op="placeholder"))}
+    checker = Checker(scope.checks, nodes) if scope.checks else None
+    return _Graph(_torch_xla.compile_graph(results), sources, constants, -1 in sources, checker)
 
 
 def _placeholders(program: Program) -> list[Tensor]:

@@ -9,6 +9,7 @@ from xla_backend.nodes import arguments, is_view, tensors_at, tensors_in
 aten = torch.ops.aten
 
 _FAULTY = {
+    "torch_xla's lowering is wrong for some norms": "_pdist_forward",
     "torch_xla's lowering does not check its indices": (
         "_embedding_bag _embedding_bag_backward _embedding_bag_forward_only max_unpool2d max_unpool3d put"
     ),
@@ -17,7 +18,7 @@ _FAULTY = {
     ),
 }
 _REASONS = {getattr(aten, name): reason for reason, names in _FAULTY.items() for name in names.split()}
-_TAKE_COMPLEX = {getattr(aten, name) for name in "_to_copy add cat clone div full mul neg sub sum where".split()}
+_TAKE_COMPLEX = {getattr(aten, name) for name in ["_to_copy", "add", "cat", "clone", "div", "full", "mul", "neg", "sub", "sum", "where"]}
 _TAKE_EMPTY = {aten.cat, aten.full_like, aten.slice_scatter}
 
 

@@ -91,4 +91,11 @@ def write_cpu_state_apart(module: fx.GraphModule) -> None:
             node.meta["write_back"] = 1
 
 
-PASSES = (write_cpu_state_apart, stride_from_bases, move_cpu_indices, skip_copies_of_constants, compute_outgoing_views, note_donors)
+PASSES = (
+    write_cpu_state_apart,
+    stride_from_bases,
+    move_cpu_indices,
+    skip_copies_of_constants,
+    compute_outgoing_views,
+    note_donors,
+)

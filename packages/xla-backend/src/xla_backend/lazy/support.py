@@ -51,7 +51,9 @@ def _trace_alone(node: fx.Node, scope: Scope) -> None:
     results = [leaf for leaf in tree_leaves(apply(node, operands.__getitem__, scope)) if isinstance(leaf, Tensor)]
     _torch_xla.build_hlo(results)
     if node.target.namespace not in ("aten", "prims", "xla"):  # type: ignore[union-attr]
-        known = {_torch_xla.parameter_id(leaf) for leaf in tree_leaves(list(operands.values())) if torch.is_tensor(leaf)}
+        known = {
+            _torch_xla.parameter_id(leaf) for leaf in tree_leaves(list(operands.values())) if torch.is_tensor(leaf)
+        }
         known |= {_torch_xla.SEED_ID, _torch_xla.SCALAR_ID}
         if any(source not in known for source, _ in _torch_xla.parameters_of(results)):
             raise TraceError("it uses a tensor that is not among its arguments, whose value a graph would freeze")

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
 
 from xla_backend._torch import OpOverload, OpOverloadPacket, schema
 from xla_backend.lazy import _torch_xla
+from xla_backend.lazy.checks import Check
 from xla_backend.nodes import SYMBOLIC, describe, tensors_in
 
 aten = torch.ops.aten
 
-Failure: TypeAlias = tuple[type[Exception], str]
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[OpOverload, Callable[..., Any]] = {}
@@ -28,7 +28,9 @@ def rule(*ops: OpOverload | OpOverloadPacket) -> Callable[[Rule], Rule]:
 
     def register(function: Rule) -> Rule:
         for op in ops:
-            for overload in [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]:
+            for overload in (
+                [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]
+            ):
                 if not schema(overload).is_mutable:
                     assert overload not in RULES, f"{overload} has two rules"
                     RULES[overload] = function
@@ -60,7 +62,7 @@ class Scope:
 
     device: torch.device
     on_cpu: bool
-    checks: list[tuple[Tensor, Failure]] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,6 @@ class Context:
     def iota(self, length: int) -> Tensor:
         return torch.arange(length, device=self.scope.device)
 
-    def forbid(self, wrong: Tensor, kind: type[Exception], problem: str) -> None:
+    def forbid(self, wrong: Tensor, kind: type[Exception], problem: str, **shortcut: Any) -> None:
         """Have the call raise if any element of `wrong` is true. XLA itself would carry on with some number."""
-        self.scope.checks.append((wrong.any(), (kind, f"{problem} in {describe(self.node)}")))
+        self.scope.checks.append(Check(wrong.any(), kind, f"{problem} in {describe(self.node)}", **shortcut))

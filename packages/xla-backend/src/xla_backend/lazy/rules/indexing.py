@@ -4,17 +4,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from xla_backend._torch import tree_leaves
 from xla_backend.lazy.rules.context import Context, aten, rule
+from xla_backend.nodes import arguments
 
 Indices = Sequence[Tensor | None]
 
 
+def _index_nodes(ctx: Context) -> list[fx.Node]:
+    given = arguments(ctx.node)
+    return [node for node in tree_leaves(given.get("index", given.get("indices"))) if node is not None]
+
+
 def _checked(ctx: Context, index: Tensor, size: int, kind: type[Exception], *, wraps: bool = False) -> Tensor:
-    index = index.long()
-    wrong = (index < (-size if wraps else 0)) | (index >= size)
-    ctx.forbid(wrong, kind, f"index out of range for a dimension of size {size}")
+    index, valid = index.long(), range(-size if wraps else 0, size)
+    wrong = (index < valid.start) | (index >= valid.stop)
+    # With several index tensors, it is not worth telling which node this one came from.
+    source, *others = _index_nodes(ctx)
+    problem = f"index out of range for a dimension of size {size}"
+    ctx.forbid(wrong, kind, problem, indices=None if others else source, valid=valid)
     return torch.where(index < 0, index + size, index) if wraps else index
 
 

@@ -21,7 +21,7 @@ def matmul(ctx: Context, left: Tensor, right: Tensor) -> Tensor:
 def _mm(ctx: Context, left: Tensor, right: Tensor) -> Tensor:
     """On the CPU XLA copies a transposed operand. For few rows it is cheaper to transpose the rows and the result."""
     rows, (inner, columns) = left.shape[0], right.shape
-    is_worth_it = right.numel() >= _SMALLEST_COSTLY_COPY and 1 < rows < inner * columns / (inner + columns)
+    is_worth_it = right.numel() >= _SMALLEST_COSTLY_COPY and rows < inner * columns / (inner + columns)
     if ctx.on_cpu and is_worth_it and _is_transpose(ctx.node.args[-1]):
         # Without the barriers XLA would simplify this back.
         return barrier(matmul(ctx, right.t(), barrier(left.t()))).t()

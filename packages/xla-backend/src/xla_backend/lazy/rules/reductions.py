@@ -43,14 +43,14 @@ def _variance(ctx: Context, x: Tensor, dim: Any, correction: float | None = None
     return variance if ctx.node.target is aten.var.correction else (variance, mean)
 
 
-def _has(flags: Tensor, dim: Any) -> Tensor:
-    return flags.to(torch.uint8).amax(_dims(flags, dim)).bool()
-
-
 def _extreme(reduce: Callable[..., Tensor], x: Tensor, dim: Any) -> Tensor:
-    """XLA's vectorised loop can drop a NaN."""
+    """torch_xla starts from the last finite number and not from infinity, and XLA's loop can drop a NaN."""
     result = reduce(x, _dims(x, dim))
-    return result.masked_fill(_has(x.isnan(), dim), math.nan) if x.is_floating_point() else result
+    if not x.is_floating_point():
+        return result
+    identity = -math.inf if reduce is torch.amax else math.inf
+    seen = ((x != identity).int() + (x != x).int()).amax(_dims(x, dim))
+    return result.masked_fill(seen == 0, identity).masked_fill(seen == 2, math.nan)
 
 
 @rule(aten.amax.default, aten.max.default)
@@ -77,7 +77,7 @@ def _extreme_and_its_index(ctx: Context, x: Tensor, dim: int | None, _keep: bool
 @rule(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(ctx: Context, x: Tensor, dim: Any = None, _keep: bool = False) -> Tensor:
     x = torch.atleast_1d(x.bool())
-    return x if dim is not None and dim in ([], ()) else _has(x, dim)
+    return x if dim is not None and dim in ([], ()) else x.to(torch.uint8).amax(_dims(x, dim)).bool()
 
 
 @rule(*ops_named("_softmax _log_softmax"))
