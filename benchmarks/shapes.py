@@ -120,7 +120,9 @@ def resident_mib() -> float:
 def track_memory(options: dict[str, Any]) -> str:
     """The lengths come shuffled, so that the largest tensors are met early and are not taken for growth."""
     layer = torch.nn.Linear(32, 32)
-    compiled = torch.compile(lambda x: layer(x).softmax(0), backend="xla", dynamic=True, options=options)
+    compiled = torch.compile(
+        lambda x: layer(x).softmax(0), backend="xla", dynamic=True, options=options | {"cache_dir": None}
+    )
     readings = []
     for count, length in enumerate(random.Random(0).sample(range(33, 1033), 1000), 1):
         check(compiled(x := torch.randn(length, 32)), layer(x).softmax(0))
@@ -133,7 +135,7 @@ def memory(caches: str, _options: argparse.Namespace) -> Rows:
     """Resident memory after 250, 500, 750 and 1,000 shapes"""
     yield "default", in_new_process(caches, track_memory, {})
     yield "no buckets", in_new_process(caches, track_memory, {"buckets": False})
-    yield "each compiled", in_new_process(caches, track_memory, {"buckets": False, "strict": True, "cache_dir": None})
+    yield "each compiled", in_new_process(caches, track_memory, {"buckets": False, "strict": True})
 
 
 CASES = {case.__name__: case for case in (stream, generate, restart, memory)}

@@ -159,7 +159,7 @@ FAMILIES = {
     "windows": lambda x: (
         F.conv1d(x.mT, KERNEL, padding=1, stride=2).sum(2),
         F.conv_transpose1d(x.mT[:, :4], KERNEL, stride=2),
-        F.max_pool2d(-x[:, None].abs(), 3, 2, 1, ceil_mode=True),
+        F.max_pool2d(-x[:, None].abs(), 3, 1, 1),
     ),
     "other dimensions": lambda x: (*x.sort(2), x.topk(2).values, x.flip(2), x.chunk(2, 2)[1] * 2, x.repeat(1, 1, 2)),
     "attention": lambda x: (attend(x, x), attend(x, x, is_causal=True), attend(x[:, :1], x)),
@@ -186,9 +186,9 @@ def test_one_executable_serves_a_whole_bucket(name):
         (lambda x: x.argmax(), "aten.argmax"),
         (lambda x: x.flatten(0, 1) + torch.arange(len(x) * x.shape[1])[:, None], "aten.add"),
         (lambda x: x.repeat(1, 2, 1), "aten.repeat"),
-        (lambda x: (x @ x.mT).tril(x.shape[1] - 3), "aten.tril"),
+        (lambda x: F.pad(x, (0, len(x))), "a changing size as its argument"),
         (lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), "aten.avg_pool2d"),
-        (lambda x: F.max_pool2d(x.mT.contiguous(), 2, return_indices=True), "aten.max_pool2d"),
+        (lambda x: F.max_pool2d(x.mT.contiguous(), 2, 1, return_indices=True), "aten.max_pool2d"),
         (lambda x: x + TABLE[x.shape[1] :].sum(0), "shrinks"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -268,6 +268,18 @@ def test_a_size_that_the_data_decides_is_padded():
     assert not refusals()
 
 
+def test_gradients_are_right():
+    def loss(x, weight):
+        return (F.layer_norm(x @ weight, [WIDTH]).softmax(1) * x).mean(1)
+
+    compiled = torch.compile(loss, backend="xla", options={"buckets": BUCKETS, "cache_dir": None})
+    for (x,) in samples(0)[:4]:
+        inputs = x.requires_grad_(), WEIGHT.clone().requires_grad_()
+        ours, theirs = (torch.autograd.grad(function(*inputs).sum(), inputs) for function in (compiled, loss))
+        torch.testing.assert_close(ours, theirs)
+    assert xla_backend.stats().executions >= 3
+
+
 def token_batches():
     for batch, length in random_shapes(0)[:5]:
         ids, mask = torch.randint(50, (batch, length)), torch.arange(length) < torch.randint(1, length, (batch, 1))
@@ -292,7 +304,9 @@ def test_the_batch_and_sequence_of_a_transformer_qualify(architecture):
 def test_the_batch_and_image_size_of_a_resnet_qualify():
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
     model = transformers.ResNetForImageClassification(config).eval()
-    calls = [(torch.randn(batch, 3, height, 16),) for batch, height in [(2, 18), (4, 19), (5, 24), (2, 17)]]
+    calls = [
+        (torch.randn(batch, 3, height, 16),) for batch, height in [(2, 17), (4, 21), (5, 13), (2, 18)]
+    ]  # torch 2.9 guards on the parity that a pooling sees.
     for (images,) in calls:
         torch._dynamo.mark_dynamic(images, (0, 2))
     assert_bucketed(lambda images: model(images).logits, calls)

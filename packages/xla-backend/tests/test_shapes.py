@@ -9,12 +9,12 @@ import pytest
 import torch
 import transformers
 import xla_backend
+from xla_backend import wait_for_compiles, warm
 from xla_backend.padding.ladder import Ladder
 from xla_backend.pjrt.runtime import PjrtRuntime
-from xla_backend.stage import _stages, wait_for_compiles
+from xla_backend.stage import _stages
 from xla_backend.symbols import Valuation
 from xla_backend.testing import assert_matches_eager
-from xla_backend.warming import warm
 
 
 @pytest.fixture(autouse=True)
@@ -93,6 +93,14 @@ def test_more_shapes_than_the_cache_holds_do_not_compile_for_ever():
 
 def test_strict_compiles_at_once():
     assert assert_matches_eager(unpaddable, vectors(2, 3, 4, 5), dynamic=True).compiles == 4
+
+
+def test_a_size_may_be_a_rounded_float():
+    def upsampled(x):
+        y = torch.nn.functional.interpolate(x[None, None], scale_factor=1.7)
+        return y.flatten() * y.shape[2]
+
+    assert assert_matches_eager(upsampled, vectors(5, 6), dynamic=True).compiles == 2
 
 
 def test_buckets_can_be_turned_off():
@@ -218,9 +226,12 @@ def test_what_a_stage_remembers_is_bounded():
 
 
 def assert_generates_with_few_compiles(model, prompt):
+    mask, outputs = torch.ones_like(prompt), {"output_logits": True, "return_dict_in_generate": True}
+    mask[0, :2] = 0  # The first prompt is shorter.
+
     def generate():
         options = {"max_new_tokens": 64, "min_new_tokens": 64, "do_sample": False, "pad_token_id": 0}
-        return model.generate(prompt, **options, output_logits=True, return_dict_in_generate=True).logits
+        return model.generate(prompt, attention_mask=mask, **options, **outputs).logits
 
     expected = generate()
     model.forward = torch.compile(model.forward, backend="xla", options={"strict": True})
@@ -232,7 +243,7 @@ def assert_generates_with_few_compiles(model, prompt):
 def test_generate_with_a_growing_cache():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes))
-    assert_generates_with_few_compiles(model.eval(), torch.randint(3, 50, (1, 5)))
+    assert_generates_with_few_compiles(model.eval(), torch.randint(3, 50, (2, 5)))
 
 
 @pytest.mark.pretrained

@@ -93,10 +93,11 @@ class Bucketing:
         if not self._exact_parts.admits(repr(exact)):
             self.refusal = Unpaddable(None, "a number that cannot be padded keeps changing too")
             return None
+        self.refusal = None
         try:
             return self.fittings.get_or_compile(key, lambda: padder.fit(scalars))
-        except Unpaddable as refusal:
-            self.refusal = refusal.with_traceback(None)
+        except Exception as error:
+            self.refusal = _as_refusal(error)
             return None
 
     def give_up(self, error: Exception) -> None:

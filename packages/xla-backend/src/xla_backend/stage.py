@@ -17,8 +17,10 @@ from xla_shapecache import ShapeCache
 from xla_backend.counters import live
 from xla_backend.disk import compile_or_load
 from xla_backend.errors import FallbackError, FallbackWarning
+from xla_backend.events import listeners
 from xla_backend.options import Options
 from xla_backend.padding import Fitting
+from xla_backend.progress import compiling
 from xla_backend.runtime import Executable, Persistent, Program, RunEagerly, Runtime, Varying
 from xla_backend.shapes import Bucketing, FirstFew, Recurrences
 from xla_backend.specialise import Template
@@ -135,9 +137,14 @@ class Stage:
 
     def _postpone(self, key: tuple[Hashable, Hashable], scalars: tuple[Any, ...]) -> None:
         self._queued = [future for future in self._queued if not future.done()]
-        if len(self._queued) < _MAX_QUEUED and self._recurrences.is_due(key):
-            # Specialised here: neither fake tensors nor FX may be made beside Dynamo's tracing.
+        if len(self._queued) >= _MAX_QUEUED or not self._recurrences.is_due(key):
+            return
+        try:
+            # Here, not in the background: tracing patches parts of FX and of nn.Module for every thread.
             module = self._specialise(scalars)
+        except Exception as error:
+            self.executables.get_or_compile(key, functools.partial(self._reject, error))
+        else:
             compile_later = functools.partial(self._compile_exactly, lambda: module, key[1])
             self._queued.append(self.executables.compile_in_background(key, compile_later))
 
@@ -150,10 +157,15 @@ class Stage:
         if self._options.strict:
             raise FallbackError(f"{self.name} cannot run on XLA: {reason}. Turn off strict to run it in eager.")
         live.eager_runs += 1
+        for listener in listeners:
+            listener.remarked(self.template.module, f"ran in eager: {reason}")
         return results
 
     def _specialise(self, scalars: tuple[Any, ...]) -> fx.GraphModule:
         self._log_change(scalars, f"the exact shape{self._why_no_bucket()}")
+        if listeners and (cause := self.bucketing.forecast()):
+            for listener in listeners:
+                listener.remarked(self.template.module, f"no buckets: {cause}")
         return self.template.specialise(scalars)
 
     def _why_no_bucket(self) -> str:
@@ -168,8 +180,12 @@ class Stage:
     def _compile(self, module: fx.GraphModule, variant: Hashable) -> Executable:
         start = time.perf_counter()
         program = Program(self.name, module, self._device, self._options.compiler_options, variant)
-        executable = compile_or_load(self._runtime, program, self._options)
-        log.info("%s is ready after %.2f s", self.name, time.perf_counter() - start)
+        with compiling(self.name):
+            executable = compile_or_load(self._runtime, program, self._options)
+        seconds = time.perf_counter() - start
+        log.info("%s is ready after %.2f s", self.name, seconds)
+        for listener in list(listeners):
+            listener.compiled(self.template.module, program, seconds)
         return executable
 
     def _compile_exactly(self, specialise: Callable[[], fx.GraphModule], variant: Hashable) -> Executable:

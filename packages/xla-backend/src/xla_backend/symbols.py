@@ -50,12 +50,18 @@ class Valuation:
     def _evaluate(self, expression: sympy.Basic) -> Any:
         if expression.is_Integer:
             return int(expression)
-        # Sums and products are most sizes, and torch's interpreter is slow for something done on every new shape.
+        # Sums and products are most sizes, and sympy is slow for something done on every new shape.
         if expression.is_Add or expression.is_Mul:
             terms = list(map(self, expression.args))
             if all(type(term) is int for term in terms):
                 return sum(terms) if expression.is_Add else math.prod(terms)
-        return evaluate(expression, self.symbols) if expression.free_symbols <= self.symbols.keys() else expression
+        if not expression.free_symbols <= self.symbols.keys():
+            return expression
+        values = {symbol: self.symbols[symbol] for symbol in expression.free_symbols}
+        if any(isinstance(value, float) for value in values.values()):
+            return evaluate(expression, values)  # sympy has no negative zero.
+        number = expression.xreplace({symbol: sympy.Integer(value) for symbol, value in values.items()})
+        return int(number) if number.is_Integer else float(number) if number.is_Number else bool(number)
 
 
 class TensorType(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from xla_backend.counters import live
+from xla_backend.counters import count_copy
 
 
 class Frame(NamedTuple):
@@ -50,7 +50,7 @@ class Fitting:
             tensor = tensors[position]
             padded[position] = blank(tensor, frame)
             frame.real_part(padded[position]).copy_(frame.factored(tensor))
-            live.bytes_copied += tensor.nbytes
+            count_copy("an input is padded to its bucket", tensor.nbytes)
         return padded
 
     def cut(self, padded: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -58,5 +58,5 @@ class Fitting:
         for position, frame in self.outputs.items():
             result = results[position] = padded[position].new_empty_strided(frame.shape, frame.strides)
             frame.factored(result).copy_(frame.real_part(padded[position]))
-            live.bytes_copied += result.nbytes
+            count_copy("a result is cut back from its bucket", result.nbytes)
         return results

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -25,6 +26,8 @@ def sizes_from_symbols(module: fx.GraphModule) -> None:
         size, symbols = expression_of(node.meta["val"]), free_symbols(node.meta["val"])
         if not all(symbol in readers for symbol in symbols):
             continue
+        if not all(part.is_integer for part in sympy.preorder_traversal(sympy.sympify(size))):
+            continue  # Rounding a float, as a scale factor needs, cannot be traced.
         if size not in known:
             proxies = {symbol: fx.Proxy(readers[symbol], tracer) for symbol in symbols}
             previous = node.prev
