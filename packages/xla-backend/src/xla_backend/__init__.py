@@ -4,6 +4,8 @@ from xla_backend.backend import make_backend
 from xla_backend.counters import Stats, reset_stats, stats
 from xla_backend.disk import disk_cache
 from xla_backend.errors import FallbackError, FallbackWarning
+from xla_backend.explaining import Report, explain
+from xla_backend.exporting import Lowered, Signature, lower
 from xla_backend.lowering.registry import register_lowering
 from xla_backend.runtime import Executable, Program, RunEagerly, Runtime
 from xla_backend.stage import clear_caches, wait_for_compiles
@@ -13,12 +15,17 @@ __all__ = [
     "Executable",
     "FallbackError",
     "FallbackWarning",
+    "Lowered",
     "Program",
+    "Report",
     "RunEagerly",
     "Runtime",
+    "Signature",
     "Stats",
     "clear_caches",
     "disk_cache",
+    "explain",
+    "lower",
     "make_backend",
     "register_lowering",
     "reset_stats",

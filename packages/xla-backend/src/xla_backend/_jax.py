@@ -2,13 +2,15 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from jax._src import config, lib, xla_bridge
+from jax._src.interpreters import mlir
 from jaxlib import _jax, lapack, xla_client
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 import_capsule: Any = _jax.dlpack_managed_tensor_to_buffer
 export_capsule: Any = _jax.buffer_to_dlpack_managed_tensor
@@ -86,3 +88,25 @@ def load_executable(device: Any, data: bytes, flags: Mapping[str, Any]) -> Any:
         # Lowering does this as a side effect, and a reloaded LAPACK call crashes without it.
         lapack._lapack.initialize()
     return device.client.deserialize_executable(data, xla_client.DeviceList((device,)), _compile_options(flags))
+
+
+def portable_bytecode(module: Any) -> bytes:
+    version = stablehlo.get_version_from_compatibility_requirement(stablehlo.StablehloCompatibilityRequirement.WEEK_12)
+    return bytes(_jax.mlir.serialize_portable_artifact(mlir.module_to_bytecode(module), version))
+
+
+def to_hlo(module: Any) -> Any:
+    return _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(module))
+
+
+def relocate(module: Any, find: Callable[[str], tuple[str, str, int] | None]) -> None:
+    """Give each operation the name, file and line that `find` reads from its present location."""
+
+    def visit(operation: Any) -> Any:
+        if found := find(str(operation.location)):
+            name, file, line = found
+            operation.location = ir.Location.name(name, ir.Location.file(file, line, 0))
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        module.operation.walk(visit)

@@ -1,5 +1,6 @@
 """Every private torch name that the backend uses."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -41,6 +43,7 @@ def trace_to_aten(
     example_inputs: Sequence[Any],
     compile_graph: Callable[[fx.GraphModule], Callable[..., Any]],
     decompositions: Mapping[OpOverload, Callable[..., Any]],
+    partition_fn: Callable[..., Any] = min_cut_rematerialization_partition,
 ) -> Callable[..., Any]:
     """Run AOTAutograd, which calls `compile_graph` on each functional ATen graph that it makes."""
 
@@ -56,7 +59,7 @@ def trace_to_aten(
     backend = aot_autograd(
         fw_compiler=compile_boxed,
         decompositions=dict(decompositions),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition_fn,
         keep_inference_input_mutations=True,
     )
     return backend(module, example_inputs)
@@ -76,6 +79,11 @@ def fake_tensor(
             storage = meta.new_empty(offset + meta.untyped_storage().nbytes() // dtype.itemsize)
             meta = storage.as_strided(shape, strides, offset)
         return FakeTensor(_STATIC_MODE, meta, device)
+
+
+def static_fake_mode() -> FakeTensorMode:
+    """One that can still give a data-dependent size a symbol."""
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
 
 
 def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
@@ -100,3 +108,24 @@ def is_unbacked(symbol: sympy.Symbol) -> bool:
 def is_marked_as_state(tensor: torch.Tensor) -> bool:
     """Dynamo marks the buffers and optimizer state that it meets, and so does `mark_static_address`."""
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def graph_breaks() -> list[Any]:
+    """Dynamo's own list, which grows with each break. Each has a `reason` and a `user_stack`."""
+    return torch._dynamo.utils.graph_break_reasons
+
+
+def is_compiled(function: Callable[..., Any]) -> bool:
+    return isinstance(function, torch._dynamo.OptimizedModule) or hasattr(function, "_torchdynamo_orig_callable")
+
+
+def preserving_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
+
+
+def capturing_data_dependent_sizes() -> contextlib.AbstractContextManager[None]:
+    return torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # type: ignore[no-any-return]

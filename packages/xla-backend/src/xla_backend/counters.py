@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
+from xla_backend._torch import is_profiling
 from xla_backend.events import listeners
 
 
@@ -44,5 +45,8 @@ def count_fallback(op: str, device: torch.device) -> None:
 
 def count_copy(reason: str, size: int, node: fx.Node | None = None) -> None:
     live.bytes_copied += size
+    if is_profiling():
+        with torch.profiler.record_function(f"xla::copy ({reason})"):
+            pass
     for listener in listeners:
         listener.copied(reason, size, node)

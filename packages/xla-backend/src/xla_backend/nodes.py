@@ -1,6 +1,7 @@
 """Facts about FX nodes, read from their metadata."""
 
 import operator
+import os
 import re
 from typing import Any
 
@@ -65,13 +66,15 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     }
 
 
-def source_line(node: fx.Node) -> str | None:
-    """The innermost line outside torch that led to this node."""
+def source_frame(node: fx.Node) -> tuple[str, int, str] | None:
+    """The file, number and text of the innermost line outside torch that led to this node."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
-    frames = [frame for frame in frames if not frame["file"].startswith(torch.__path__[0] + "/")] or frames
-    if not frames:
-        return None
-    return f"{frames[-1]['file']}:{frames[-1]['line']}" + (f": {code}" if (code := frames[-1]["code"]) else "")
+    frames = [frame for frame in frames if not frame["file"].startswith(torch.__path__[0] + os.sep)] or frames
+    return (frames[-1]["file"], int(frames[-1]["line"]), frames[-1]["code"] or "") if frames else None
+
+
+def source_line(node: fx.Node) -> str | None:
+    return "{}:{}: {}".format(*frame).removesuffix(": ") if (frame := source_frame(node)) else None
 
 
 def type_name(tensor: torch.Tensor) -> str:

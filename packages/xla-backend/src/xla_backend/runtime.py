@@ -26,7 +26,7 @@ class Program:
 
     @property
     def inputs(self) -> list[torch.Tensor]:
-        return [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder", sort=False)]
+        return [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder")]
 
     @property
     def outputs(self) -> list[torch.Tensor]:
@@ -43,7 +43,7 @@ class Program:
         Nothing needs the old value afterwards, so an executable may overwrite that input and return it as the output.
         """
         graph = self.module.graph
-        states = {node.meta.get("state"): at for at, node in enumerate(graph.find_nodes(op="placeholder", sort=False))}
+        states = {node.meta.get("state"): at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
         results = enumerate(self._results)
         return {at: states[name] for at, node in results if (name := node.meta.get("next_state", "")) in states}
 
@@ -76,6 +76,21 @@ class Persistent(Protocol):
     def serialize(self, executable: Executable) -> bytes: ...
 
     def deserialize(self, program: Program, data: bytes) -> Executable: ...
+
+
+@dataclass(frozen=True)
+class Emitted:
+    """What a runtime makes of a `Program`. Arrays are row-major, in their tensors' own shapes and dtypes."""
+
+    stablehlo_text: str
+    stablehlo_bytecode: bytes
+    hlo_text: str
+    hlo_proto: bytes
+    hlo_json: str | None
+    parameters: Sequence[int | torch.Tensor | None]
+    """For each parameter: its position among the program's inputs, a constant's value, or None for an int64 seed."""
+    has_checks: bool
+    """Whether one more result, a bool scalar, says that every index and divisor was valid."""
 
 
 class RunEagerly(Exception):

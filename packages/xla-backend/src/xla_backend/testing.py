@@ -21,7 +21,8 @@ def assert_matches_eager(
 ) -> Stats:
     """Compile `function` once, give it each argument list on `device`, and return what the backend did.
 
-    Eager on the CPU is the reference. The compile is `strict` unless `options` are given, and the runtime must have run.
+    Eager on the CPU is the reference. The compile is `strict` unless `options` are given.
+    The runtime must have run.
     """
     torch.compiler.reset()
     reset_stats()

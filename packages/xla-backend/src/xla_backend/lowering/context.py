@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 from torch import fx
 
@@ -24,6 +25,19 @@ class Target:
     # On the CPU the default is already full precision, and asking for more selects a far slower matrix-vector kernel.
     matmul_precision: lax.Precision = lax.Precision.DEFAULT
     conv_precision: lax.Precision = lax.Precision.DEFAULT
+    is_tuned: bool = True
+    """False for another compiler, which gets each operator in its plainest form."""
+
+    @classmethod
+    def for_cuda(cls, *, is_tuned: bool = True) -> Self:
+        """XLA's default for float32 on a GPU is TF32, which torch uses only where its settings say so."""
+        settings = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+        matmul, conv = (lax.Precision.DEFAULT if setting == "tf32" else lax.Precision.HIGHEST for setting in settings)
+        return cls("cuda", matmul, conv, is_tuned)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.is_tuned and self.platform == "cpu"
 
 
 class RandomStream:
@@ -50,8 +64,10 @@ class Scope:
 
     target: Target
     random: RandomStream | None = None
-    layouts: Layouts = field(default_factory=Layouts)
     checks: list[Array] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.layouts = Layouts(flattens=self.target.on_cpu)
 
     def passed(self) -> Array:
         """Whether every check so far holds."""
@@ -83,7 +99,7 @@ class Context:
 
     @property
     def on_cpu(self) -> bool:
-        return self.target.platform == "cpu"
+        return self.target.on_cpu
 
     def wants(self, index: int) -> bool:
         """Whether the graph reads this result of an operator that has several."""

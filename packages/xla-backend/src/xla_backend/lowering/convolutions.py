@@ -1,5 +1,6 @@
-"""Ways to convolve a channels-last array, and the choice among them."""
+"""Ways to convolve a channels-last array, and the choice among them. Each is linear, so JAX can transpose it."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -9,26 +10,33 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import widen
+from xla_backend.lowering.layout import stored
 from xla_backend.lowering.products import contract
 from xla_backend.lowering.windows import Window
+
+_MAX_DEPTHWISE_TAPS = 81
+_MAX_PATCH_TAPS = 49
 
 
 def convolve(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
     """`weight` is as torch stores it: outputs, inputs, then the window."""
-    if ctx.on_cpu:
-        if groups == x.shape[-1] == weight.shape[0] and window.area <= 49:
-            return _depthwise(x, weight, window)
-        if groups == 1 and window.area == 1:
-            return _pointwise(ctx, x, weight, window)
-        if groups == 1 and window.area <= 27 and x.shape[0] * math.prod(window.positions) <= weight.shape[0]:
-            return _patches(ctx, x, weight, window)
-        x, weight = widen(x), widen(weight)
+    if not ctx.on_cpu:
+        return _native(ctx, x, weight, window, groups)
+    if groups == x.shape[-1] > 1 and window.area <= _MAX_DEPTHWISE_TAPS:
+        return _depthwise(x, weight, window)
+    # XLA's kernel wants the weight transposed. With few positions it is cheaper to rearrange the image.
+    has_few_positions = x.shape[0] * math.prod(window.positions) <= weight.shape[0]
+    if groups == 1 and (window.area == 1 or (has_few_positions and window.area <= _MAX_PATCH_TAPS)):
+        return _patches(ctx, x, weight, window)
+    x, weight = widen(x), widen(weight)
+    if any(max(pair) > length for *pair, length in zip(window.size, window.positions, x.shape[1:-1], strict=True)):
+        # XLA's fast kernel takes no window or result that is larger than the image.
+        x, window = stored(window.pad(x, 0)), dataclasses.replace(window, padding=(0,) * len(window.size))
     return _native(ctx, x, weight, window, groups)
 
 
 def _native(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
-    spatial = range(1, x.ndim - 1)
-    activations = (0, x.ndim - 1, *spatial)
+    activations = (0, x.ndim - 1, *range(1, x.ndim - 1))
     dims = lax.ConvDimensionNumbers(activations, tuple(range(x.ndim)), activations)
     margins = window.margins(x.shape[1:-1])
     return lax.conv_general_dilated(
@@ -37,14 +45,13 @@ def _native(ctx: Context, x: Array, weight: Array, window: Window, groups: int) 
 
 
 def _depthwise(x: Array, weight: Array, window: Window) -> Array:
-    factors = widen(weight).reshape(weight.shape[0], window.area).T
-    return functools.reduce(operator.add, (widen(tap) * factors[index] for index, tap in enumerate(window.taps(x))))
-
-
-def _pointwise(ctx: Context, x: Array, weight: Array, window: Window) -> Array:
-    (pixels,) = window.taps(x)
-    product = contract(ctx, pixels.reshape(-1, x.shape[-1]), weight.reshape(weight.shape[:2]), 1, 1)
-    return product.reshape(*pixels.shape[:-1], -1)
+    """Shifted multiply-adds, which vectorise over the channels."""
+    channels = weight.shape[0]
+    by_tap = widen(weight).reshape(channels, window.area)
+    # A transpose would be fused into the loop, as a strided read that stops it from vectorising.
+    factors = stored(jnp.concatenate([by_tap[:, tap] for tap in range(window.area)])).reshape(window.area, channels)
+    taps = window.taps(widen(jnp.repeat(x, channels // x.shape[-1], -1) if channels > x.shape[-1] else x))
+    return functools.reduce(operator.add, (tap * factors[index] for index, tap in enumerate(taps)))
 
 
 def _patches(ctx: Context, x: Array, weight: Array, window: Window) -> Array:

@@ -5,6 +5,7 @@ and back at every layer. Rules see logical arrays; those that care ask here for 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,13 +14,23 @@ from jax import Array, lax
 
 Order: TypeAlias = tuple[int, ...]
 
+_VECTOR_LANES = 16
+_MIN_FLATTENED = 2**14
+
 
 def inverse(order: Sequence[int]) -> Order:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+def stored(array: Array) -> Array:
+    """Have XLA write the array to memory in row-major order, and not fuse what makes it into what reads it."""
+    return lax.optimization_barrier(array.reshape(-1)).reshape(array.shape)  # type: ignore[no-any-return]
+
+
 class Layouts:
-    def __init__(self) -> None:
+    def __init__(self, *, flattens: bool) -> None:
+        self._flattens = flattens
+        self._flattened: dict[int, tuple[Array, Array]] = {}
         self._origins: dict[int, tuple[Array, Array, Order]] = {}
 
     def _origin(self, array: Array) -> tuple[Array, Order]:
@@ -77,8 +88,26 @@ class Layouts:
                 operand = lax.expand_dims(operand, range(rank - operand.ndim))
             return self.permute(operand, order) if order != identity else operand
 
-        result = function(*map(align, operands))
+        result = self._vectorised(function, list(map(align, operands)))
         return self.restore(result, order) if order != identity and np.ndim(result) == rank else result
+
+    def _vectorised(self, function: Callable[..., Any], operands: list[Any]) -> Any:
+        """XLA vectorises only the last dimension, so a large array with a short one, such as a 3x3 weight, goes flat."""
+        shapes = {operand.shape for operand in operands if isinstance(operand, Array) and operand.ndim}
+        shape = shapes.pop() if self._flattens and len(shapes) == 1 else ()
+        if math.prod(shape) < _MIN_FLATTENED or next(size for size in reversed(shape) if size > 1) >= _VECTOR_LANES:
+            return function(*operands)
+        flat = function(*(self._flat(operand) if np.ndim(operand) else operand for operand in operands))
+        if np.ndim(flat) == 0:
+            return flat
+        result = lax.optimization_barrier(flat).reshape(shape)
+        self._flattened[id(result)] = (result, flat)
+        return result
+
+    def _flat(self, array: Array) -> Array:
+        if id(array) not in self._flattened:
+            self._flattened[id(array)] = (array, lax.optimization_barrier(array.reshape(-1)))
+        return self._flattened[id(array)][1]
 
 
 def _reshape_groups(old_shape: Sequence[int], new_shape: Sequence[int]) -> list[tuple[list[int], list[int]]]:

@@ -1,6 +1,6 @@
 """A whole program as StableHLO, and how tensors cross into and out of it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from xla_backend.nodes import all_nodes, is_random
 from xla_backend.runtime import Program
 
 # These cross as bytes, since DLPack in torch 2.9 refuses them.
-NARROW_FLOATS = [dtype for dtype in JAX_DTYPES if dtype.is_floating_point and dtype.itemsize == 1]
+NARROW_FLOATS = frozenset(dtype for dtype in JAX_DTYPES if dtype.is_floating_point and dtype.itemsize == 1)
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -40,15 +40,15 @@ class Convention:
     takes_seed: bool
     is_fenced: bool = False
     in_place: Mapping[int, int] = field(default_factory=dict)
+    as_bytes: Collection[torch.dtype] = NARROW_FLOATS
 
     @classmethod
     def of(cls, program: Program) -> Self:
         inputs, outputs = list(map(layout_of, program.inputs)), list(map(layout_of, program.outputs))
         return cls(inputs, outputs, any(map(is_random, all_nodes(program.module))))
 
-
-def wire_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.uint8 if dtype in NARROW_FLOATS else dtype
+    def wire_dtype(self, layout: Layout) -> torch.dtype:
+        return torch.uint8 if layout.dtype in self.as_bytes else layout.dtype
 
 
 def trace_program(program: Program, convention: Convention, target: Target) -> jax.stages.Traced:
@@ -59,7 +59,7 @@ def trace_program(program: Program, convention: Convention, target: Target) -> j
             for operand, layout in zip(operands, convention.inputs, strict=False)
         ]
         results = [
-            _reinterpret(scope.layouts.permute(result, layout.order), wire_dtype(layout.dtype))
+            _reinterpret(scope.layouts.permute(result, layout.order), convention.wire_dtype(layout))
             for result, layout in zip(interpret(program.module, inputs, scope), convention.outputs, strict=True)
         ]
         if scope.checks:
@@ -67,7 +67,10 @@ def trace_program(program: Program, convention: Convention, target: Target) -> j
                 results[result] = lax.select(scope.passed(), results[result], operands[operand])
         return [*results, scope.passed()] if scope.checks or convention.is_fenced else results
 
-    operands = [_operand_type(layout) for layout in convention.inputs]
+    operands = [
+        jax.ShapeDtypeStruct([layout.shape[dim] for dim in layout.order], JAX_DTYPES[convention.wire_dtype(layout)])
+        for layout in convention.inputs
+    ]
     if convention.takes_seed or convention.is_fenced:
         operands.append(jax.ShapeDtypeStruct((), np.int64))
     main.__name__ = program.name
@@ -81,10 +84,6 @@ def emit_stablehlo(traced: jax.stages.Traced, convention: Convention, target: Ta
         module = traced.lower(lowering_platforms=(target.platform,)).compiler_ir()
     alias_operands(module, {operand: result for result, operand in convention.in_place.items()})
     return module
-
-
-def _operand_type(layout: Layout) -> Any:
-    return jax.ShapeDtypeStruct([layout.shape[dim] for dim in layout.order], JAX_DTYPES[wire_dtype(layout.dtype)])
 
 
 def _reinterpret(array: Array, dtype: torch.dtype) -> Array:

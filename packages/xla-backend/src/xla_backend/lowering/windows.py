@@ -48,6 +48,7 @@ class Window:
     def taps(self, x: Array, fill: Any = 0) -> Iterator[Array]:
         """For each tap, the element that it sees at every position."""
         padded = self.pad(x, fill)
+        padded = lax.optimization_barrier(padded) if self.area > 1 else padded  # Else each tap recomputes it.
         for start in self.offsets():
             stop = [
                 first + (n - 1) * step + 1 for first, n, step in zip(start, self.positions, self.stride, strict=True)

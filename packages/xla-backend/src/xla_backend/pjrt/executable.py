@@ -8,7 +8,7 @@ from xla_transfer import Binder, Layout
 
 from xla_backend.counters import count_copy
 from xla_backend.lowering.layout import inverse
-from xla_backend.lowering.stablehlo import Convention, wire_dtype
+from xla_backend.lowering.stablehlo import NARROW_FLOATS, Convention
 from xla_backend.pjrt.device import Device
 from xla_backend.pjrt.resident import StateSlot
 from xla_backend.runtime import Program
@@ -91,7 +91,7 @@ def _finisher(promise: torch.Tensor, layout: Layout) -> Callable[[torch.Tensor],
 
     if offset or span != promise.numel():
         return spread_out
-    if wire_dtype(dtype) != dtype:
+    if dtype in NARROW_FLOATS:
         return lambda result: result.view(dtype).as_strided(shape, strides).detach()
     if strides != torch.empty(shape, device="meta").stride():
         # In place, since autograd restricts what may be done to a view that a compiled function returns.

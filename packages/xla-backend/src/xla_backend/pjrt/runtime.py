@@ -8,14 +8,13 @@ from typing import Any
 import jax
 import jaxlib
 import torch
-from jax import lax
 from jax.extend.core import jaxprs_in_params
 from torch import fx
 
 from xla_backend import _jax
 from xla_backend.lowering import interpreter
 from xla_backend.lowering.context import Target
-from xla_backend.lowering.stablehlo import Convention, emit_stablehlo, trace_program, wire_dtype
+from xla_backend.lowering.stablehlo import Convention, emit_stablehlo, trace_program
 from xla_backend.pjrt.cpu import CpuDevice
 from xla_backend.pjrt.cuda import CudaDevice
 from xla_backend.pjrt.device import Device
@@ -79,7 +78,7 @@ class PjrtRuntime:
             if _jax.CAN_HOLD_MEMORY
             and convention.outputs[result] == convention.inputs[operand]
             and inputs[operand].nbytes >= _MIN_IN_PLACE_BYTES
-            and wire_dtype(inputs[operand].dtype) == inputs[operand].dtype
+            and inputs[operand].dtype not in convention.as_bytes
         }
         return dataclasses.replace(convention, in_place=in_place)
 
@@ -92,14 +91,7 @@ class PjrtRuntime:
 
 class CudaRuntime(PjrtRuntime):
     def variant(self, tensors: Sequence[torch.Tensor]) -> Hashable:
-        return cuda_target()
-
-
-def cuda_target() -> Target:
-    """XLA's default for float32 on a GPU is TF32, which torch uses only where its settings say so."""
-    settings = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    matmul, conv = (lax.Precision.DEFAULT if setting == "tf32" else lax.Precision.HIGHEST for setting in settings)
-    return Target("cuda", matmul, conv)
+        return Target.for_cuda()
 
 
 def runtime_for(device: torch.device) -> PjrtRuntime:

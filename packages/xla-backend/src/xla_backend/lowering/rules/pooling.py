@@ -67,7 +67,7 @@ def _max_pool(rank: int, ctx: Context, x: Array, *args: Any) -> list[Array | Non
 
 
 def _max_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
-    window, extent = _window(rank, grad.shape, *args[:4]), x.shape[-rank:]
+    extent = x.shape[-rank:]
     grad, chosen = widen(_to_channels_last(ctx, grad, rank)), _to_channels_last(ctx, args[-1], rank)
     batch, channels = grad.shape[0], grad.shape[-1]
     coordinates = (

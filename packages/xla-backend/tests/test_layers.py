@@ -1,0 +1,150 @@
+"""Products, convolutions, pooling, normalisation and attention: every way that each is lowered, with gradients."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from xla_backend.testing import assert_matches_eager
+
+# Sums of thousands of terms, added in another order than eager's.
+LONG_SUMS = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def check(function, *shapes, grad=True, dtype=torch.float32, **options):
+    def operand(shape):
+        return (torch.randn(shape) / (1 if len(shape) < 2 else shape[1] ** 0.5)).to(dtype).requires_grad_(grad)
+
+    return assert_matches_eager(function, [list(map(operand, shapes)) for _ in range(2)], **{**LONG_SUMS, **options})
+
+
+@pytest.mark.parametrize("rows", [1, 3, 200])
+def test_linear_layers_with_a_norm_between(rows):
+    def layers(x, first, bias, second):
+        hidden = F.layer_norm(F.linear(x, first, bias), (256,), bias, bias)
+        return F.linear(F.gelu(hidden), second) + x, hidden @ first
+
+    check(layers, (1, rows, 192), (256, 192), (256,), (192, 256))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.complex64])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_products_of_small_integers_are_exact_in_every_dtype(dtype, rows):
+    calls = [[torch.randint(-1, 2, shape).to(dtype) for shape in ((rows, 200), (180, 200))] for _ in range(2)]
+    assert_matches_eager(lambda x, w: (x @ w.t(), x @ w.t().contiguous(), w @ x[0]), calls, rtol=0, atol=0)
+
+
+CONVOLUTIONS = {
+    "dense": (F.conv2d, (2, 20, 9, 8), (24, 20, 3, 3), {"padding": 1}),
+    "strided and dilated": (F.conv2d, (2, 3, 14, 11), (4, 3, 3, 2), {"stride": (2, 3), "dilation": 2, "padding": 2}),
+    "pointwise": (F.conv2d, (2, 6, 7, 7), (5, 6, 1, 1), {"stride": 2}),
+    "padded pointwise": (F.conv2d, (1, 6, 4, 4), (5, 6, 1, 1), {"padding": 1}),
+    "few positions": (F.conv2d, (2, 8, 4, 4), (32, 8, 3, 3), {"padding": 1, "stride": 2}),
+    "window beyond the image": (F.conv2d, (9, 4, 2, 2), (4, 4, 3, 3), {"padding": 1}),
+    "depthwise": (F.conv2d, (2, 8, 9, 9), (8, 1, 3, 3), {"padding": 1, "groups": 8, "stride": 2}),
+    "depthwise multiplier": (F.conv2d, (2, 4, 6, 6), (8, 1, 3, 3), {"groups": 4}),
+    "grouped": (F.conv2d, (2, 8, 6, 6), (6, 4, 3, 3), {"groups": 2}),
+    "many tiles": (F.conv2d, (4, 128, 27, 30), (128, 128, 3, 3), {"padding": 1}),
+    "1d": (F.conv1d, (2, 5, 20), (7, 5, 3), {"stride": 2, "padding": 1}),
+    "3d": (F.conv3d, (1, 2, 5, 6, 4), (3, 2, 2, 3, 3), {"padding": 1}),
+    "transposed": (F.conv_transpose2d, (2, 4, 5, 5), (4, 4, 3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
+    "transposed grouped": (F.conv_transpose1d, (2, 6, 7), (6, 3, 4), {"stride": 3, "groups": 2, "dilation": 2}),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution(name):
+    convolve, image, weight, options = CONVOLUTIONS[name]
+    check(lambda x, w, b: convolve(x, w, b, **options), image, weight, weight[:1])
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_residual_block_keeps_its_layout_and_statistics(training):
+    def block(x, w, gain, mean, variance):
+        y = F.batch_norm(F.conv2d(x, w, padding=1), mean, variance, gain, gain, training).tanh() + x
+        y = torch.cat([F.max_pool2d(y, 3, 2, 1), F.avg_pool2d(F.group_norm(y, 2, gain, gain), 2)], 1)
+        return y, y.flatten(2).transpose(1, 2), y.mean((2, 3))
+
+    def arguments(memory_format):
+        trained = [
+            torch.randn(3, 4, 8, 8).contiguous(memory_format=memory_format),
+            torch.randn(4, 4, 3, 3),
+            torch.rand(4),
+        ]
+        return [*(tensor.requires_grad_() for tensor in trained), torch.randn(4), torch.rand(4) + 1]
+
+    assert_matches_eager(block, map(arguments, (torch.contiguous_format, torch.channels_last)), **LONG_SUMS)
+
+
+def test_pooling():
+    def pools(x):
+        return (
+            F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+            F.max_pool2d(x[0], (2, 3), dilation=2),
+            F.max_pool2d(x, 9, 2, 4, return_indices=True),
+            F.max_pool3d(x, 2, 1),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            F.avg_pool2d(x, 9, 3, 2, divisor_override=5),
+            F.avg_pool3d(x, 2, padding=1),
+        )
+
+    check(pools, (2, 3, 10, 11))
+
+
+def test_max_pooling_keeps_nan_and_picks_eagers_index_among_ties():
+    x = torch.randint(3, (1, 2, 12, 12)).float()
+    x[0, 0, 3, 3], x[0, 1, :4, :4] = torch.nan, -torch.inf
+    assert_matches_eager(
+        lambda x: [F.max_pool2d(x, k, 2, 1, return_indices=i) for k in (3, 9) for i in (True, False)], [[x]]
+    )
+
+
+ATTENTION = {
+    "plain": (7, 9, 4, False, None),
+    "causal, more keys": (7, 9, 4, True, None),
+    "causal, more queries": (9, 7, 4, True, None),
+    "grouped with a mask": (5, 9, 2, False, (2, 1, 5, 9)),
+    "mask for each head": (1, 9, 2, False, (1, 4, 1, 9)),
+    "causal blocks": (1100, 1100, 2, True, None),
+    "masked blocks": (768, 600, 4, False, (768, 600)),
+}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention(name, grad):
+    queries, keys, key_heads, causal, mask_shape = ATTENTION[name]
+    mask = None
+    if mask_shape:
+        mask = torch.rand(mask_shape) > 0.3
+        mask.view(-1, keys)[0] = False
+
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=0.7, enable_gqa=True)
+
+    check(attend, (2, 4, queries, 8), (2, key_heads, keys, 8), (2, key_heads, keys, 8), grad=grad)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_attention_on_keys_that_the_model_repeats(dynamic):
+    def attend(query, key, value):
+        key, value = (x[:, :, None, :, :].expand(-1, -1, 3, -1, -1).reshape(2, 6, -1, 8) for x in (key, value))
+        return F.scaled_dot_product_attention(query, key, value)
+
+    check(attend, (2, 6, 3, 8), (2, 2, 7, 8), (2, 2, 7, 8), dynamic=dynamic)
+
+
+def test_elementwise_work_on_a_short_last_dimension():
+    check(lambda w, v: (w * v + 1).sqrt() / (v.abs() + 0.5) + w.sum(), (64, 64, 3, 3), (64, 64, 3, 3), grad=False)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_reshapes_of_permuted_tensors(seed):
+    chance = random.Random(seed)
+    sizes = [2, 3, 1, 4, 5]
+    steps = [(chance.sample(range(5), 5), chance.sample(sizes, 5), chance.randrange(4)) for _ in range(8)]
+
+    def shuffle(x):
+        return [(x.permute(order) * 2).flatten(dim, dim + 1).sin().reshape(shape) + 1 for order, shape, dim in steps]
+
+    check(shuffle, tuple(sizes), grad=False)

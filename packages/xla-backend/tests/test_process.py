@@ -1,0 +1,128 @@
+"""Living in a real process: threads, forks, interrupts, JAX beside us, and memory over time."""
+
+import gc
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import xla_backend
+from torch.multiprocessing.reductions import StorageWeakRef
+
+
+def run_script(script):
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def test_eight_threads_share_one_compiled_function():
+    layer = torch.nn.Linear(16, 16).requires_grad_(False)
+    step = torch.compile(lambda x: layer(x).tanh(), backend="xla", dynamic=True)
+    step(torch.randn(4, 16))
+
+    def work(thread):
+        for call in range(200):
+            x = torch.randn(4 + (thread + call) % 3, 16)
+            torch.testing.assert_close(step(x), layer(x).tanh())
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    assert (xla_backend.stats().compiles, xla_backend.stats().executions) == (3, 1601)
+
+
+def test_forked_workers_run_in_eager_and_exit():
+    warnings = run_script("""
+        import os, sys, torch, xla_backend
+
+        double = torch.compile(lambda x: x * 2, backend="xla")
+        halve = torch.compile(lambda x: x / 2, backend="xla")
+
+        def load(collate):
+            return list(torch.utils.data.DataLoader(torch.arange(8.0), 4, num_workers=2, collate_fn=collate, timeout=100))
+
+        def compiled_collate(items):
+            return halve(double(torch.stack(items))), xla_backend.stats().eager_runs
+
+        assert torch.equal(torch.cat(load(torch.stack)), torch.arange(8.0))
+        assert double(torch.ones(4)).sum() == 8
+        batches, eager_runs = zip(*load(compiled_collate))
+        assert torch.equal(torch.cat(batches), torch.arange(8.0)) and eager_runs == (2, 2)
+        if not os.fork():
+            sys.exit(int(double(torch.ones(4)).sum() != 8))
+        assert os.wait()[1] == 0
+        assert double(torch.ones(4)).sum() == 8 and xla_backend.stats().executions == 2
+        assert "torch_xla" not in sys.modules
+    """)
+    assert "JAX" not in warnings
+
+
+@pytest.mark.parametrize("during", ["xla_backend._jax.compile_module", "xla_backend.lowering.stablehlo.interpret"])
+def test_a_good_call_follows_an_interrupted_compile(monkeypatch, during):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    step, x = torch.compile(lambda x: x.add_(1) * 2, backend="xla"), torch.zeros(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(during, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            step(x)
+    assert step(x).tolist() == [2, 2]
+    assert xla_backend.stats().executions == 1
+
+
+def test_a_program_that_uses_jax_keeps_its_own_settings():
+    run_script("""
+        import os, jax, torch
+        from jax._src import xla_bridge
+
+        jax.config.update("jax_numpy_rank_promotion", "raise")
+        jax.config.update("jax_numpy_dtype_promotion", "strict")
+        jax.config.update("jax_default_matmul_precision", "bfloat16")
+        jax.config.update("jax_disable_jit", True)
+        settings, environment = dict(jax.config.values), dict(os.environ)
+
+        def function(x, w, index):
+            return torch.nn.functional.layer_norm(x @ w + w[0], (64,))[index], index * 2**40
+
+        arguments = torch.randn(8, 64), torch.randn(64, 64), torch.tensor([1, 5])
+        step = torch.compile(function, backend="xla", options={"strict": True})
+        torch.testing.assert_close(step(*arguments), function(*arguments))
+        assert not xla_bridge._backends and "PJRT_NPROC" not in os.environ
+        assert {name: jax.config.values[name] for name in settings} == settings
+        assert jax.numpy.arange(3).dtype == "int32"
+        torch.testing.assert_close(step(*arguments), function(*arguments))
+    """)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_deleting_a_model_frees_its_weights(trains):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8)).requires_grad_(trains)
+    step = torch.compile(model, backend="xla")
+    for _ in range(3):
+        result = step(torch.randn(2, 8))
+        if trains:
+            result.sum().backward()
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in (*model.parameters(), result)]
+    del model, step, result
+    gc.collect()
+    assert all(storage.expired() for storage in storages)
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's memory statistics")
+def test_memory_is_flat_over_ten_thousand_calls():
+    def resident_pages():
+        return int(Path("/proc/self/statm").read_text().split()[1])
+
+    step = torch.compile(lambda total, x, index: total.add_(x[index].sum()) * x, backend="xla")
+    total, index = torch.zeros(()), torch.tensor([1])
+    pages = []
+    for calls in (2_000, 10_000):
+        for _ in range(calls):
+            step(total, torch.ones(1024), index)
+        pages.append(resident_pages())
+    assert total == 12_000
+    assert pages[1] - pages[0] < 256
