@@ -12,6 +12,7 @@ from xla_backend._torch import tree_leaves
 from xla_backend.host import compile_graph
 from xla_backend.options import Options
 from xla_backend.pipeline import Decompositions, GraphPass, Pipeline
+from xla_backend.rewrites.floats import keeping_floats_dynamic
 from xla_backend.runtime import Runtime
 
 # XLA fuses and plans the whole partition in every mode, so they all mean the same here.
@@ -71,7 +72,8 @@ def _backend(pipeline_for: Callable[[torch.device], Pipeline]) -> Backend:
         values = [example_inputs, [node.meta.get("example_value") for node in module.graph.nodes]]
         pipeline = pipeline_for(accelerator_of(values))
         # A forced operator must reach the partitioner whole.
-        table = {op: rule for op, rule in pipeline.decompositions.items() if not matches_op(op, parsed.fallback_ops)}
+        decompositions = keeping_floats_dynamic(pipeline.decompositions)
+        table = {op: rule for op, rule in decompositions.items() if not matches_op(op, parsed.fallback_ops)}
         return pipeline.trace(module, example_inputs, lambda graph: compile_graph(graph, pipeline, parsed), table)
 
     return xla
@@ -86,8 +88,9 @@ def accelerator_of(values: Any) -> torch.device:
     if len(accelerators) > 1:
         accelerators = {device for device in accelerators if device.type != "meta"}
     if len(accelerators) > 1:
+        names = " and ".join(sorted(map(str, accelerators)))
         raise ValueError(
-            f"The xla backend runs a graph on one device, but this one uses {' and '.join(sorted(map(str, accelerators)))}. "
+            f"The xla backend runs a graph on one device, but this one uses {names}. "
             "Move its tensors to one device, or compile each device's part by itself."
         )
     return accelerators.pop() if accelerators else torch.device("cpu")

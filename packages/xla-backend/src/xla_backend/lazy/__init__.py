@@ -25,6 +25,7 @@ def _require_matching_versions(torch_version: str, torch_xla_version: str) -> No
     wanted = torch_xla_version.split(".")[:2]
     if torch_version.split(".")[:2] != wanted:
         raise RuntimeError(
-            f"torch_xla {torch_xla_version} works only with torch {'.'.join(wanted)}, but this is torch {torch_version}. "
-            "Install xla-backend[torch-xla] for a matching pair, or use cpu or cuda tensors, which need no torch_xla."
+            f"torch_xla {torch_xla_version} works only with torch {'.'.join(wanted)}, "
+            f"but this is torch {torch_version}. Install xla-backend[torch-xla] for a matching pair, "
+            "or use cpu or cuda tensors, which need no torch_xla."
         )

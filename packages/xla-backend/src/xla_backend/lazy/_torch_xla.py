@@ -11,7 +11,6 @@ import numpy
 import torch
 import torch_xla
 from torch import Tensor, fx
-from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import resolve_key
@@ -95,6 +94,19 @@ def compile_graph(results: Sequence[Tensor]) -> bytes:
     return key
 
 
+def hlo_of(results: Sequence[Tensor], name: str) -> tuple[str, bytes, str]:
+    """The graph that computes `results`, as text, a serialized proto and JSON."""
+    context = _C.lowering.LoweringContext(name)
+    context.build(results)
+    computation = xla_builder.computation_from_module_proto(name, context.hlo())
+    return xla_builder.get_computation_hlo(computation), context.hlo(), context.hlo_json()
+
+
+def stablehlo_of(results: Sequence[Tensor]) -> tuple[str, bytes]:
+    """The graph that computes `results`, as text and as portable bytecode."""
+    return _C._get_stablehlo(results, "", [], False).decode(), _C._get_stablehlo(results, "", [], True)
+
+
 def run_graph(key: bytes, parameters: Sequence[Tensor], device: str) -> list[Tensor]:
     if _C._xla_get_default_device() != device:
         with _current_device(device):
@@ -122,9 +134,10 @@ def integer_quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
     return _build("div", operator.truediv, dividend, divisor)
 
 
-def truly_typed(tensor: Tensor) -> Tensor:
-    """The tensor, stored in its own dtype. Some kernels report one and store another, as for `int32 + 0-d int64`."""
-    wanted = _XLA_TYPES[tensor.dtype]
+def stored_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Like `to`, but also where a kernel reports one dtype and stores another, as for `int32 + 0-d int64`."""
+    wanted = _XLA_TYPES[dtype]
+    tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
     if _C._xla_op_tensor_shape(tensor, "")["type"] == wanted:
         return tensor
     return _build("cast", lambda op: op.cast(wanted), tensor)
@@ -234,34 +247,7 @@ def decompose_before_autograd(*ops: OpOverload) -> None:
             op.py_impl(_Key.AutogradXLA)(decomposition)
 
 
-def run_aot_autograd(
-    module: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    compile_graph: Callable[[fx.GraphModule], Callable[..., Any]],
-    decompositions: Mapping[OpOverload, Callable[..., Any]],
-    joint_pass: Callable[[fx.GraphModule], None],
-) -> Callable[..., Any]:
-    """Run AOTAutograd. `joint_pass` edits a training graph before it is cut into forward and backward."""
-
-    def compile_boxed(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        run = compile_graph(graph)
-
-        def boxed(args: list[Any]) -> Any:
-            return run(*args)
-
-        boxed._boxed_call = True  # type: ignore[attr-defined]
-        return boxed
-
-    def cut(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        joint_pass(joint)
-        # A view of an xla tensor is a copy, so saving one costs time and memory.
-        with functorch_config.patch(recompute_views=True):
-            return min_cut_rematerialization_partition(joint, *args, **kwargs)
-
-    backend = aot_autograd(
-        fw_compiler=compile_boxed,
-        decompositions=dict(decompositions),
-        partition_fn=cut,
-        keep_inference_input_mutations=True,
-    )
-    return backend(module, example_inputs)
+def cut_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Cut a training graph into forward and backward. A view of an xla tensor is a copy, so none is saved."""
+    with functorch_config.patch(recompute_views=True):
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from xla_backend import _torch
 from xla_backend._torch import tree_leaves, tree_map
 from xla_backend.lazy import _torch_xla
 from xla_backend.nodes import all_nodes
@@ -45,7 +46,7 @@ def trace_to_aten(
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             part.recompile()
-    return _torch_xla.run_aot_autograd(module, example_inputs, compile_graph, decompositions, _save_random_results)
+    return _torch.trace_to_aten(module, example_inputs, compile_graph, decompositions, _cut_saving_random_results)
 
 
 def _view_out_of_place(node: fx.Node) -> None:
@@ -57,12 +58,13 @@ def _view_out_of_place(node: fx.Node) -> None:
             name.replace_all_uses_with(node, lambda user: user > node)
 
 
-def _save_random_results(joint: fx.GraphModule) -> None:
+def _cut_saving_random_results(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Activation checkpointing cannot rewind an xla device's generator, so the backward pass reuses what was drawn."""
     for node in joint.graph.nodes:
         if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             for result in (node, *(user for user in node.users if user.target is operator.getitem)):
                 result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return _torch_xla.cut_joint_graph(joint, *args, **kwargs)
 
 
 def _max_pool(with_indices: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:

@@ -4,11 +4,11 @@ import torch
 from torch import fx
 
 from xla_backend.lazy._torch_xla import DTYPES
+from xla_backend.lazy.rules.context import ops_named
 from xla_backend.nodes import arguments, is_view, tensors_at, tensors_in
 
-aten = torch.ops.aten
-
 _FAULTY = {
+    "torch_xla's lowering breaks ties differently from eager": "cummax",
     "torch_xla's lowering is wrong for some norms": "_pdist_forward",
     "torch_xla's lowering does not check its indices": (
         "_embedding_bag _embedding_bag_backward _embedding_bag_forward_only max_unpool2d max_unpool3d put"
@@ -17,9 +17,9 @@ _FAULTY = {
         "_linalg_eigh _linalg_slogdet _linalg_svd cholesky linalg_inv_ex linalg_pinv triangular_solve"
     ),
 }
-_REASONS = {getattr(aten, name): reason for reason, names in _FAULTY.items() for name in names.split()}
-_TAKE_COMPLEX = {getattr(aten, name) for name in ["_to_copy", "add", "cat", "clone", "div", "full", "mul", "neg", "sub", "sum", "where"]}
-_TAKE_EMPTY = {aten.cat, aten.full_like, aten.slice_scatter}
+_REASONS = {op: reason for reason, names in _FAULTY.items() for op in ops_named(names)}
+_TAKE_COMPLEX = set(ops_named("_to_copy add cat clone div full mul neg sub sum where"))
+_TAKE_EMPTY = set(ops_named("cat full_like slice_scatter"))
 
 
 def known_fault(node: fx.Node) -> str | None:
@@ -30,7 +30,7 @@ def known_fault(node: fx.Node) -> str | None:
         return "torch_xla's lowering divides by another count than eager"
     if foreign := {tensor.dtype for tensor in tensors} - DTYPES:
         return f"torch_xla cannot compute in {foreign.pop()}"
-    if node.target.namespace != "aten" and node.target.namespace != "prims":  # type: ignore[union-attr]
+    if node.target.namespace not in ("aten", "prims"):  # type: ignore[union-attr]
         return None
     if any(tensor.is_complex() for tensor in tensors) and not (is_view(node) or packet in _TAKE_COMPLEX):
         return "torch_xla's lowering is unreliable for complex numbers"

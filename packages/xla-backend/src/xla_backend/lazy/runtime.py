@@ -10,7 +10,8 @@ from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from xla_backend.lazy import _torch_xla
-from xla_backend.lazy.executable import LazyExecutable, Variant
+from xla_backend.lazy.executable import LazyExecutable
+from xla_backend.lazy.recording import Variant
 from xla_backend.lazy.support import Prober
 from xla_backend.runtime import Executable, Program
 

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[OpOverload, Callable[..., Any]] = {}
-"""A rule takes a `Context`, then every positional argument of the schema, then the keyword-only ones that were given."""
+"""A rule takes a `Context`, then every positional argument of the schema, then the keyword-only ones given."""
 
 # Stands in for a size that only the data decides, while support is probed.
 _UNKNOWN_SIZE = 8

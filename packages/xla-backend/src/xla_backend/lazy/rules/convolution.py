@@ -1,4 +1,4 @@
-"""Convolutions and their gradients. XLA's CPU kernel is slow on depthwise ones, and where the weights outweigh the data."""
+"""Convolutions and their gradients. XLA's CPU kernel is slow on depthwise and 1x1 ones, and on small maps."""
 
 import functools
 import math
@@ -31,7 +31,7 @@ def _suits_a_product(window: Window, x: Tensor, weight: Tensor, groups: int) -> 
     pixels = x.shape[0] * math.prod(walk.positions for walk in window.walks)
     # XLA's kernel transposes the weights on every call, and turns to a plain loop when a window overhangs its map.
     overhangs = any(walk.extent < walk.size for walk in window.walks)
-    return groups == 1 and (overhangs or pixels <= weight.shape[0] or (window.area == 1 and x.shape[0] == 1))
+    return groups == 1 and (overhangs or pixels <= weight.shape[0] or window.area == 1)
 
 
 def _patches(window: Window, x: Tensor) -> Tensor:

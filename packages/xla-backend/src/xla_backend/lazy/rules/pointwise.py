@@ -115,7 +115,7 @@ def _pow(ctx: Context, base: Any, exponent: Any) -> Any:
 
 
 def _divide(ctx: Context, left: Any, right: Any) -> tuple[Tensor, Tensor]:
-    """Both operands, with an integer divisor checked and a constant one hidden: XLA would use its rounded reciprocal."""
+    """Both operands. An integer divisor is checked, and a constant hidden: XLA would use its rounded reciprocal."""
     dividend, divisor = _promote(ctx, left, ctx.dtype), _promote(ctx, right, ctx.dtype)
     if ctx.dtype.is_floating_point:
         return dividend, _torch_xla.barrier(divisor) if divisor.numel() == 1 else divisor
