@@ -69,6 +69,10 @@ def tensors_of(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def has_ties(x: torch.Tensor) -> bool:
+    return x.detach().double().nan_to_num().unique().numel() < x.numel()
+
+
 def reference_device(sweep: Sweep) -> str:
     return "cpu" if sweep.device == "xla" else sweep.device
 
@@ -93,6 +97,10 @@ def cases_of(op: OpInfo, sweep: Sweep) -> Iterator[Case]:
             samples.insert(0, samples.pop(substantial[0]))
         chosen = samples[: sweep.samples]
         for sample in _with_special_values(op, chosen) if sweep.special else chosen:
+            if op.name in ("sort", "argsort") and has_ties(sample.input):
+                # Only a stable sort has one right answer.
+                options = dict(zip(("dim", "descending"), sample.args, strict=False)) | sample.kwargs
+                sample = SampleInput(sample.input, kwargs=options | {"stable": True})
             yield Case(op, dtype, sample, is_column_major=chance.random() < _SHARE_COLUMN_MAJOR)
 
 

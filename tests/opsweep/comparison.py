@@ -10,7 +10,7 @@ from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.utils._pytree import tree_leaves
 
-from .cases import Case, tensors_of
+from .cases import Case, has_ties, tensors_of
 
 # An ill-conditioned result may be this many times further from the float64 answer than eager's is.
 _ERROR_RATIO = 4
@@ -56,14 +56,10 @@ def _defined_parts(case: Case, seen: Observation) -> dict[str, Any]:
     results = seen.results
     if case.op.name in _FREE_PHASE:
         results = case.sample.output_process_fn_grad(results)
-    if case.op.name in _BREAK_TIES and len(tensors_of(results)) == 2 and _has_ties(case.sample.input):
+    if case.op.name in _BREAK_TIES and len(tensors_of(results)) == 2 and has_ties(case.sample.input):
         results = results[0]
     parts = {"result": tree_leaves(results), "input": seen.inputs, "gradient": seen.gradients}
     return {f"{kind} {index}": value for kind, values in parts.items() for index, value in enumerate(values)}
-
-
-def _has_ties(x: torch.Tensor) -> bool:
-    return x.detach().double().nan_to_num().unique().numel() < x.numel()
 
 
 def _difference(case: Case, ours: torch.Tensor, eager: torch.Tensor, exact: Callable[[], torch.Tensor]) -> str | None:

@@ -142,7 +142,7 @@ def test_float8_products_scaled_by_rows():
 
 def test_moving_elements():
     def move(x, y, mask):
-        copies = torch.select_copy(x, 0, 1), torch.slice_copy(x, 1, 1, 3)
+        copies = torch.select_copy(x, 0, 1), torch.slice_copy(x, 1, 1, 3), torch.view_copy(x.t(), (12,))
         return x.diagonal_scatter(y[0, :2], 2), x.masked_scatter(mask, y), x.take(mask.sum()), copies
 
     assert_matches_eager(move, [[leaf(3, 4), leaf(3, 4), torch.tensor([True, False, True, True])]])

@@ -17,13 +17,15 @@ _BEYOND_CORE = (
     "_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional addmv as_strided_copy "
     "batch_norm_backward dist ldexp linalg_vector_norm narrow_copy new_empty_strided permute_copy "
     "rrelu_with_noise_backward tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d "
-    "upsample_trilinear3d view_copy"
+    "upsample_trilinear3d"
 )
 _LINALG_FAILED = " could not factor its matrix"
 _COPIED_VIEWS = {
     aten.detach_copy.default: aten.alias.default,
     aten.select_copy.int: aten.select.int,
     aten.slice_copy.Tensor: aten.slice.Tensor,
+    aten.view_copy.default: aten.reshape.default,
+    aten.view_copy.dtype: aten.view.dtype,
     aten.view_as_complex_copy.default: aten.view_as_complex.default,
     aten.view_as_real_copy.default: aten.view_as_real.default,
 }
