@@ -102,6 +102,17 @@ def test_infinities_survive_reductions():
     matches(lambda x: (x.amin(), (-x).amax(), *x.min(0)), torch.full((3,), math.inf))
 
 
+def test_views_of_a_tensor_made_inside_the_graph():
+    def function(x):
+        return torch.arange(18, device=x.device).view(3, 6)[1:2:2, 1::2] + F.max_pool2d_with_indices(x, (3, 2), 2)[1]
+
+    matches(function, torch.randn(1, 3, 6))
+
+
+def test_negative_powers_of_integers():
+    matches(torch.pow, torch.arange(-2, 3)[:, None], torch.arange(-3, 4))
+
+
 def test_diagonals():
     matches(lambda x: (x.diagonal(2, 0, 1) * 2, x.diagonal_scatter(x[0, :, :3], -1, 2, 1)), torch.randn(4, 4, 4))
 

@@ -143,6 +143,11 @@ def stored_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return _build("cast", lambda op: op.cast(wanted), tensor)
 
 
+def functional(tensor: Tensor) -> Tensor:
+    """A tensor made under a dispatch mode lacks torch_xla's functional wrapper, without which its views go wrong."""
+    return tensor if torch._is_functional_tensor(tensor) else torch._to_functional_tensor(tensor)
+
+
 def barrier(tensor: Tensor) -> Tensor:
     """The same values, which XLA's simplifier cannot see through."""
     copy = tensor.clone()

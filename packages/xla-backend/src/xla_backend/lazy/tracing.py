@@ -84,4 +84,5 @@ def _conform(result: Any, expected: Any) -> Any:
     shape = Context.shape_of(expected)
     if not result.is_xla or [size for size in result.shape if size != 1] != [size for size in shape if size != 1]:
         raise TraceError(f"torch_xla gives it the shape {tuple(result.shape)} on {result.device}, and eager {shape}")
+    result = _torch_xla.functional(result)
     return _torch_xla.stored_as(result if result.shape == shape else result.reshape(shape), expected.dtype)

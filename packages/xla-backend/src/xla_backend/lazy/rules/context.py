@@ -94,10 +94,10 @@ class Context:
         return self.node.target(*args, **kwargs)  # type: ignore[operator]
 
     def full(self, shape: Sequence[int], value: Any, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.full(tuple(shape), value, dtype=dtype or self.dtype, device=self.scope.device)
+        return _torch_xla.functional(torch.full(shape, value, dtype=dtype or self.dtype, device=self.scope.device))
 
     def iota(self, length: int) -> Tensor:
-        return torch.arange(length, device=self.scope.device)
+        return _torch_xla.functional(torch.arange(length, device=self.scope.device))
 
     def forbid(self, wrong: Tensor, kind: type[Exception], problem: str, **shortcut: Any) -> None:
         """Have the call raise if any element of `wrong` is true. XLA itself would carry on with some number."""

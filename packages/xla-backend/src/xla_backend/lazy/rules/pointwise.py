@@ -111,7 +111,11 @@ def _pow(ctx: Context, base: Any, exponent: Any) -> Any:
     base = _promote(ctx, base, ctx.dtype)
     if not isinstance(exponent, Tensor) and exponent in (0.5, -0.5):
         return base.sqrt() if exponent > 0 else base.rsqrt()
-    return torch.pow(base, _promote(ctx, exponent, ctx.dtype))
+    exponent = _promote(ctx, exponent, ctx.dtype)
+    if base.is_floating_point():
+        return torch.pow(base, exponent)
+    # A negative power of an integer is 0, except for the powers of 1 and -1.
+    return torch.pow(base, exponent.abs()).masked_fill((exponent < 0) & (base.abs() != 1), 0)
 
 
 def _divide(ctx: Context, left: Any, right: Any) -> tuple[Tensor, Tensor]:
