@@ -258,14 +258,20 @@ def test_merged_rows_cross_a_fallback():
     assert_bucketed(function, samples(0), compiles=2, fallback_ops=["cos"])
 
 
-def test_a_size_that_the_data_decides_is_padded():
+def test_a_size_that_the_data_decides_is_padded_and_still_checked():
     def function(x):
-        return x[x[:, 0] > 0].softmax(0)
+        return x[x[:, 0] > 0].softmax(0)[3] * 2
 
-    calls = [(torch.randn(16, WIDTH).index_fill(0, torch.arange(count), 1.0),) for count in (0, 12, 14, 16)]
+    def with_positive_rows(count):
+        return (torch.rand(16, WIDTH) - (torch.arange(16) >= count)[:, None].float(),)
+
+    compiled = torch.compile(function, backend="xla", options={"buckets": [24], "cache_dir": None})
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        run_in_buckets(function, calls)
-    assert not refusals()
+        for args in map(with_positive_rows, (6, 12, 7)):
+            assert_same(compiled(*args), function(*args))
+        assert xla_backend.stats().bytes_copied
+        with pytest.raises((IndexError, RuntimeError)):
+            compiled(*with_positive_rows(2))
 
 
 def test_gradients_are_right():

@@ -137,6 +137,7 @@ def _slice(site: Site) -> Claim:
 def _select(site: Site) -> Claim:
     axes, (dim,) = site.axes("self"), site.dims("self", site.given["dim"])
     if site.is_padded(axes[dim], index := site.number("index")):
+        site.within(index, axes[dim])
         _cut(site, dim, index, 1, 1)
     return _without(axes, dim)
 

@@ -68,6 +68,9 @@ class Padder:
         for (first, second), node in self._proof.equalities.items():
             if true(first) != true(second) or padded(first) != padded(second):
                 raise Unpaddable(node, "two of its sizes would differ once padded")
+        for (position, size), node in self._proof.bounds.items():
+            if not -true(size) <= true(position) < true(size):
+                raise Unpaddable(node, "its position is out of range")
         for size, node in self._proof.extents.items():
             if not 1 <= true(size) <= padded(size):
                 raise Unpaddable(node, "one of its sizes is zero, or shrinks as the padded ones grow")

@@ -38,6 +38,8 @@ class Proof:
     """The sizes whose true values the edits read, in order."""
     equalities: dict[tuple[Size, Size], fx.Node] = field(default_factory=dict)
     """What must hold at both the true and the padded sizes."""
+    bounds: dict[tuple[Size, Size], fx.Node] = field(default_factory=dict)
+    """Positions, with the true sizes that they must lie within. No guard sees to that where data decides either."""
     extents: dict[Size, fx.Node] = field(default_factory=dict)
     """Every padded factor. None may be empty, or be smaller once padded."""
 
@@ -98,6 +100,9 @@ class Site:
             self.require(len(first) == len(second), "its operands' padding lies in different places")
             for pair in zip(first, second, strict=True):
                 self._proof.equalities.setdefault(pair, self.node)
+
+    def within(self, position: Size, axis: Axis) -> None:
+        self._proof.bounds.setdefault((position, self.unmerged(axis)), self.node)
 
     def broadcast(self, *operands: Sequence[Axis]) -> list[Axis]:
         result: list[Axis] = [(1,)] * max(map(len, operands), default=0)

@@ -161,7 +161,7 @@ def _span(emit: _Emitter, given: dict[str, Any]) -> fx.Node | int:
 
 
 def _positions(emit: _Emitter, given: dict[str, Any], picked: torch.Tensor) -> fx.Node | None:
-    """What a select or a slice of `picked`'s shape addresses, as an index. Dynamo's guards keep it in range."""
+    """What a select or a slice of `picked`'s shape addresses, as an index."""
     tensor, dim, start = given["self"], given["dim"], given["index" if "index" in given else "start"]
     whole, step = tensor.meta["val"], given.get("step", 1)
     length = 1 if "index" in given else picked.shape[dim]
@@ -174,6 +174,8 @@ def _positions(emit: _Emitter, given: dict[str, Any], picked: torch.Tensor) -> f
     if free_symbols(size) and tensor.op != "placeholder":
         return None  # Measuring it would cut the partition.
     first, size = emit.operand(start, torch.int64), emit.operand(emit.size(tensor, dim), torch.int64)
+    if "index" in given:  # Unlike a slice's start, it is not clamped: out of range, it must fail the index check.
+        return emit(aten.add.Tensor, emit.arange(1, whole.device), emit.from_start(first, size))
     return emit.window(first, size, int(length), step, whole.device)
 
 
