@@ -195,7 +195,7 @@ def tracing(device: str) -> Iterator[None]:
 def no_host_reads() -> Iterator[None]:
     """Raise `HostRead` wherever torch_xla would fall back to the CPU, however deep inside a kernel."""
     # Printing a tensor evades dispatch modes, and executing a graph of placeholders would crash the process.
-    with _switched(_C._get_allow_execution, _C._set_allow_execution, False), _KernelWatcher():
+    with _switched(_C._get_allow_execution, _C._set_allow_execution, False), _KernelWatcher():  # type: ignore[no-untyped-call]
         yield
 
 
@@ -237,10 +237,8 @@ def promoted_dtype(*operands: Any) -> torch.dtype:
     return elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
 
 
-def hint(size: int | torch.SymInt | torch.SymFloat | torch.SymBool, otherwise: int) -> Any:
+def hint(size: Any, otherwise: int) -> Any:
     """A symbolic number's value in the example call, read without adding a guard."""
-    if isinstance(size, int):
-        return size
     expression = size.node.expr.xreplace(size.node.shape_env.var_to_val)
     return size.node.pytype(expression.subs(dict.fromkeys(expression.free_symbols, otherwise)))
 

@@ -115,7 +115,7 @@ def _attention(
         and not options.get("enable_gqa")
         and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         and not torch.is_autocast_enabled("xla")
-        and all(tensor.is_xla and tensor.ndim == 4 and tensor.numel() for tensor in tensors)
+        and all(not tensor.is_cpu and tensor.ndim == 4 and tensor.numel() for tensor in tensors)
         and (query.shape[:2], query.shape[3], key.shape) == (key.shape[:2], key.shape[3], value.shape)
     ):
         whole = aten._scaled_dot_product_flash_attention_for_cpu

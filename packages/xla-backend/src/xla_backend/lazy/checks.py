@@ -33,7 +33,7 @@ class Checker:
         # A flag that depends on no input needs reading only once.
         for check in (check for check in checks if _torch_xla.parameters_of([check.flag])):
             source = base_of(check.indices) if check.indices else None
-            if source in positions and _is_readable(source.meta["val"]):
+            if source and source in positions and _is_readable(source.meta["val"]):
                 self._ranges.add((positions[source], check.valid))
             else:
                 self._always_reads = True

@@ -80,7 +80,9 @@ def compute_outgoing_views(module: fx.GraphModule) -> None:
         for view in filter(is_view, exit.all_input_nodes):
             base = base_of(view)
             is_alone = base.op != "placeholder" and sharers[base] == 1
-            if all(t.is_xla for t in tensors_in(view)) and (is_alone if exit.op == "output" else view is exit.args[1]):
+            if not any(t.is_cpu for t in tensors_in(view)) and (
+                is_alone if exit.op == "output" else view is exit.args[1]
+            ):
                 exit.replace_input_with(view, Replacement(exit, mode)(aten.clone.default, view))
 
 

@@ -40,12 +40,12 @@ class LazyRuntime:
         if not self._donors and len(tensors) in self._arities_asked:
             return ()
         self._arities_asked.add(len(tensors))
-        self._donors.update({tensor: True for tensor in tensors if tensor.is_xla and _torch_xla.is_donor(tensor)})
+        self._donors.update({tensor: True for tensor in tensors if not tensor.is_cpu and _torch_xla.is_donor(tensor)})
         return tuple(position for position, tensor in enumerate(tensors) if tensor in self._donors)
 
     def _shardings_of(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         """One object for each distinct sharding, so that keys can compare them by identity."""
-        tensors = [tensor for tensor in tensors if tensor.is_xla]
+        tensors = [tensor for tensor in tensors if not tensor.is_cpu]
         _torch_xla.materialise(tensors)  # Only its execution decides how a pending tensor is sharded.
         texts = _torch_xla.sharding_texts(tensors)
         for text, tensor in zip(texts, tensors, strict=True):

@@ -12,7 +12,7 @@ from xla_backend.lazy.rules.pointwise import maximum
 from xla_backend.lazy.rules.windows import Window
 
 _MAX_TAPS = 64
-_RANKS = {
+_RANKS: dict[Any, int] = {
     aten.max_pool2d_with_indices.default: 2,
     aten.max_pool3d_with_indices.default: 3,
     aten.max_pool2d_with_indices_backward.default: 2,

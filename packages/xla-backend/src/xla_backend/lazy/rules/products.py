@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from xla_backend.lazy._torch_xla import barrier
 from xla_backend.lazy.rules.context import Context, aten, rule, widen
@@ -29,7 +29,7 @@ def _mm(ctx: Context, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _is_transpose(operand: Any) -> bool:
-    return isinstance(operand, fx.Node) and operand.target is aten.permute.default and operand.args[1] == [1, 0]
+    return bool(operand.target is aten.permute.default and operand.args[1] == [1, 0])
 
 
 @rule(aten.addmm.default)

@@ -16,7 +16,7 @@ def _dims(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
 
 
 def _accumulated(ctx: Context, x: Tensor) -> Tensor:
-    return torch.atleast_1d(x.to(ctx.dtype).to(torch.int32 if ctx.dtype == torch.bool else opmath(ctx.dtype)))
+    return x.to(ctx.dtype).to(torch.int32 if ctx.dtype == torch.bool else opmath(ctx.dtype)).reshape(x.shape or [1])
 
 
 @rule(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)

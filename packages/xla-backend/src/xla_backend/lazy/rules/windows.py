@@ -30,6 +30,9 @@ class Walk(NamedTuple):
     def offsets(self) -> range:
         return range(0, self.size * self.dilation, self.dilation)
 
+    def seen_from(self, offset: int) -> slice:
+        return slice(offset, offset + self.span, self.stride)
+
 
 class Window:
     def __init__(self, extent: Sequence[int], positions: Sequence[int], *settings: Sequence[int] | int) -> None:
@@ -44,7 +47,7 @@ class Window:
         margins = [(w.padding, max(w.offsets[-1] + w.span - w.extent - w.padding, 0)) for w in self.walks]
         padded = _pad(x, margins, fill)
         return [
-            padded[..., *(slice(at, at + walk.span, walk.stride) for at, walk in zip(start, self.walks, strict=True))]
+            padded[..., *map(Walk.seen_from, self.walks, start)]  # type: ignore[index]
             for start in self.starts
         ]
 
