@@ -169,3 +169,8 @@ def test_foreach_operators():
     assert_matches_eager(
         each, [[[torch.randn(3), torch.randn(2, 2)], [torch.rand(3), torch.rand(2, 2)], torch.rand(())]]
     )
+
+
+def test_the_gradient_of_index_fill_counts_a_repeated_index_once():
+    calls = [[leaf(4, 3), torch.tensor([2, 0, 2]), leaf()]]
+    assert_matches_eager(lambda x, index, value: x.index_fill(0, index, value), calls, options={})
