@@ -45,6 +45,7 @@ CONVOLUTIONS = {
     "depthwise multiplier": (F.conv2d, (2, 4, 6, 6), (8, 1, 3, 3), {"groups": 4}),
     "grouped": (F.conv2d, (2, 8, 6, 6), (6, 4, 3, 3), {"groups": 2}),
     "many tiles": (F.conv2d, (4, 128, 27, 30), (128, 128, 3, 3), {"padding": 1}),
+    "small tiles": (F.conv2d, (2, 128, 11, 12), (130, 128, 3, 3), {"padding": (0, 2)}),
     "1d": (F.conv1d, (2, 5, 20), (7, 5, 3), {"stride": 2, "padding": 1}),
     "3d": (F.conv3d, (1, 2, 5, 6, 4), (3, 2, 2, 3, 3), {"padding": 1}),
     "transposed": (F.conv_transpose2d, (2, 4, 5, 5), (4, 4, 3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
@@ -56,6 +57,16 @@ CONVOLUTIONS = {
 def test_convolution(name):
     convolve, image, weight, options = CONVOLUTIONS[name]
     check(lambda x, w, b: convolve(x, w, b, **options), image, weight, weight[:1])
+
+
+def test_a_nan_or_an_infinity_reaches_only_the_windows_that_hold_it():
+    x, weight = torch.randn(4, 128, 16, 16), torch.randn(128, 128, 3, 3) / 30
+    x[0, 3, 5, 5], x[1, 7, 9, 2] = torch.nan, torch.inf
+    assert_matches_eager(lambda x, weight: F.conv2d(x, weight, padding=1), [[x, weight]], **LONG_SUMS)
+
+
+def test_a_matrix_shared_by_a_batch():
+    check(lambda x, w: (x @ w.expand(3, 5, 4), w.expand(3, 5, 4) @ x[:, :4], x.transpose(0, 1) @ w), (3, 6, 5), (5, 4))
 
 
 @pytest.mark.parametrize("training", [False, True])

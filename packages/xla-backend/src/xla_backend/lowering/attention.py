@@ -18,9 +18,10 @@ from xla_backend.lowering.tiling import largest_divisor, sum_over_tiles
 
 _BLOCK = 256
 _MAX_SPANS = 8
+_FEW_QUERIES = 8
 # How many scores exist at once: as many as the cache holds, unless XLA never stores them or runs on an accelerator.
 _CACHED_SCORES = 2**19
-_STREAMED_SCORES = 2**23
+_STREAMED_SCORES = 7 * 2**20
 _ACCELERATOR_SCORES = 2**28
 # From this release XLA's CPU compiler makes one kernel of product, softmax and product, if only the result is used.
 _XLA_FUSES_SOFTMAX = jax.__version_info__ >= (0, 12)
@@ -77,7 +78,13 @@ class Attention:
         return scores
 
     def _product(self, by_query: Array, by_key: Array, key_axis: int) -> Array:
-        product = contract(self.ctx, _rows(cast(by_query, by_key.dtype)), _rows(by_key), -1, key_axis, batch=2)
+        queries, keys = _rows(cast(by_query, by_key.dtype)), _rows(by_key)
+        is_decoding = key_axis == -1 and queries.shape[2] <= _FEW_QUERIES and keys.shape[2] >= _BLOCK
+        if is_decoding and self.ctx.on_cpu and keys.dtype == np.float32:
+            # XLA repacks its right operand, which should not be the whole cache.
+            product = lax.optimization_barrier(contract(self.ctx, keys, queries, -1, -1, batch=2)).swapaxes(2, 3)
+        else:
+            product = contract(self.ctx, queries, keys, -1, key_axis, batch=2)
         return product.reshape(*by_query.shape[:-1], -1)
 
     def _forward_block(

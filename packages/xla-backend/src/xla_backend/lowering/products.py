@@ -8,8 +8,8 @@ from jax import Array, lax
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, opmath
 
-_FEW = 128
-_BIG = 2**15
+_FEW_ROWS = 128
+_MIN_WEIGHT_SIZE = 2**15
 
 
 def contract(ctx: Context, left: Array, right: Array, left_axis: int, right_axis: int, batch: int = 0) -> Array:
@@ -36,7 +36,9 @@ def matmul(ctx: Context, left: Array, right: Array) -> Array:
             return contract(ctx, matrix, left[0], axis, 0)[None]
         # XLA has a fast half-precision kernel for two rows, and none for one.
         return _product(ctx, lax.concatenate([left, left], 0), right)[:1]
-    if _is_flipped(ctx, right) and rows <= min(_FEW, columns) and depth * columns >= _BIG:
+    # A result as wide as a vocabulary is an output, which would have to be transposed back.
+    most_rows = _FEW_ROWS if columns <= 8 * depth else _FEW_ROWS // 4
+    if _is_flipped(ctx, right) and rows <= min(most_rows, columns) and depth * columns >= _MIN_WEIGHT_SIZE:
         return _flip(ctx, lax.optimization_barrier(_product(ctx, _flip(ctx, right), _flip(ctx, left))))
     return _product(ctx, left, right)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
 
+import jax
 import torch
 from xla_transfer import Target
 
@@ -19,13 +20,13 @@ from xla_backend.lowering.stablehlo import NARROW_FLOATS
 from xla_backend.runtime import RunEagerly
 
 _ALIGNMENT = 64
-_FLAGS = {
-    # XLA stops at 256 bits by default, which halves the speed of arithmetic on a processor that has AVX-512.
-    "xla_cpu_prefer_vector_width": 512,
-    # The default order keeps far more buffers alive, and every page of a large workspace faults on every call.
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    **({"xla_cpu_ftz": False} if _jax.CAN_KEEP_DENORMALS else {}),
-}
+# The default order keeps far more buffers alive, and every page of a large workspace faults on every call.
+_FLAGS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+if _jax.CAN_KEEP_DENORMALS:
+    _FLAGS["xla_cpu_ftz"] = False
+if jax.__version_info__ >= (0, 12):
+    # XLA stops at 256 bits by default, half of what AVX-512 can do. At 512, jaxlib 0.10 miscompiles `atan`.
+    _FLAGS["xla_cpu_prefer_vector_width"] = 512
 
 
 class CpuDevice:

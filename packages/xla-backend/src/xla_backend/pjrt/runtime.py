@@ -2,13 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jaxlib
 import torch
-from jax.extend.core import jaxprs_in_params
 from torch import fx
 
 from xla_backend import _jax
@@ -19,14 +18,13 @@ from xla_backend.pjrt.cpu import CpuDevice
 from xla_backend.pjrt.cuda import CudaDevice
 from xla_backend.pjrt.device import Device
 from xla_backend.pjrt.executable import PjrtExecutable
+from xla_backend.pjrt.workspace import workspace_flags
 from xla_backend.runtime import Executable, Program
 
 # With excess precision XLA would skip the rounding in `x.half().float()`.
 _FLAGS = {"xla_allow_excess_precision": False}
 # Below this, a copy back costs less than keeping track of a buffer.
 _MIN_IN_PLACE_BYTES = 2**16
-# glibc maps a block of 32 MiB afresh for every request, so that each call would fault in every page of it.
-_MAX_WORKSPACE_BYTES = 31 * 2**20
 
 
 class PjrtRuntime:
@@ -38,11 +36,7 @@ class PjrtRuntime:
 
     def compile(self, program: Program) -> Executable:
         traced, module = self._lower(program)
-        flags = self._flags(program)
-        if not self._device.is_asynchronous:
-            # XLA logs a warning for each buffer that is over the limit.
-            limit = min(max([_MAX_WORKSPACE_BYTES, *_buffer_sizes(traced.jaxpr.jaxpr)]), 2**31 - 1)
-            flags.setdefault("xla_multiheap_size_constraint_per_heap", limit)
+        flags = {**(workspace_flags(traced) if program.device.type == "cpu" else {}), **self._flags(program)}
         return self._wrap(_jax.compile_module(self._device.handle, module, flags), program)
 
     def fingerprint(self, program: Program) -> str:
@@ -96,12 +90,3 @@ class CudaRuntime(PjrtRuntime):
 
 def runtime_for(device: torch.device) -> PjrtRuntime:
     return CudaRuntime(CudaDevice.get(device.index)) if device.type == "cuda" else PjrtRuntime(CpuDevice.get())
-
-
-def _buffer_sizes(jaxpr: Any) -> Iterator[int]:
-    """XLA computes narrow floats in float32, so it may store them that way too."""
-    for equation in jaxpr.eqns:
-        avals = (result.aval for result in equation.outvars if hasattr(result.aval, "size"))
-        yield from (aval.size * max(aval.dtype.itemsize, 4) for aval in avals)
-        for inner in jaxprs_in_params(equation.params):
-            yield from _buffer_sizes(inner)

@@ -1,15 +1,14 @@
 """Convolution of any rank, plain or transposed, and its gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from torch import fx
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.convolutions import convolve
+from xla_backend.lowering.convolutions import convolve, input_gradient, weight_gradient
 from xla_backend.lowering.dtypes import cast, widen
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import aten, per_dim
@@ -19,7 +18,7 @@ from xla_backend.nodes import tensors_at
 Sizes = Sequence[int]
 
 
-def _refuse_inexact(node: fx.Node) -> str | None:
+def _refuse_non_floats(node: fx.Node) -> str | None:
     return None if all(t.is_floating_point() for t in tensors_at(node)) else "its lowering takes floating point only"
 
 
@@ -30,21 +29,7 @@ def _window(weight: Array, stride: Sizes, padding: Sizes, dilation: Sizes, posit
     )
 
 
-def _transposed(function: Callable[[Array], Array], shape: Sizes, cotangent: Array) -> Array:
-    """Apply the transpose of a linear function of an array of this shape."""
-    operand = jax.ShapeDtypeStruct(shape, cotangent.dtype)
-    return jax.linear_transpose(lambda x: cast(function(x), cotangent.dtype), operand)(cotangent)[0]  # type: ignore[no-any-return]
-
-
-def input_gradient(ctx: Context, grad: Array, weight: Array, window: Window, groups: int, shape: Sizes) -> Array:
-    return _transposed(lambda x: convolve(ctx, x, weight, window, groups), shape, grad)
-
-
-def weight_gradient(ctx: Context, grad: Array, x: Array, window: Window, groups: int, shape: Sizes) -> Array:
-    return _transposed(lambda weight: convolve(ctx, x, weight, window, groups), shape, grad)
-
-
-@lowers(aten.convolution.default, refuse=_refuse_inexact)
+@lowers(aten.convolution.default, refuse=_refuse_non_floats)
 def _convolution(
     ctx: Context,
     x: Array,
@@ -67,7 +52,7 @@ def _convolution(
     return ctx.layouts.restore(y if bias is None else y + cast(bias, y.dtype), order)
 
 
-@lowers(aten.convolution_backward.default, refuse=_refuse_inexact)
+@lowers(aten.convolution_backward.default, refuse=_refuse_non_floats)
 def _convolution_backward(
     ctx: Context,
     grad: Array,

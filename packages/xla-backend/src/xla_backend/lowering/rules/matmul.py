@@ -9,9 +9,22 @@ from xla_backend.lowering.dtypes import cast
 from xla_backend.lowering.products import contract, matmul
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import Operand, aten
+from xla_backend.nodes import value_of
 
-lowers(aten.mm.default, aten.bmm.default, aten.mm.dtype, aten.bmm.dtype)(lambda ctx, x, y, *_: matmul(ctx, x, y))
+lowers(aten.mm.default, aten.mm.dtype)(lambda ctx, x, y, *_: matmul(ctx, x, y))
 lowers(aten.mv.default, aten.dot.default)(lambda ctx, left, right: contract(ctx, left, right, -1, 0))
+
+
+@lowers(aten.bmm.default, aten.bmm.dtype)
+def _bmm(ctx: Context, left: Array, right: Array, *_: Any) -> Array:
+    """torch expands one matrix over the batch where it cannot fold the other. XLA would store every copy."""
+    left_is_shared, right_is_shared = (len(x) > 1 and x.stride(0) == 0 for x in value_of(ctx.node.args[:2]))
+    if right_is_shared:
+        rows = ctx.layouts.reshape(left, (left.shape[0] * left.shape[1], left.shape[2]))
+        return ctx.layouts.reshape(matmul(ctx, rows, right[0]), ctx.shape)
+    if left_is_shared:
+        return ctx.layouts.permute(contract(ctx, left[0], right, 1, 1), (1, 0, 2))
+    return matmul(ctx, left, right)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmm.dtype, aten.baddbmm.dtype)
