@@ -1,15 +1,17 @@
 """Time each workload with each contender, one process at a time, and check every answer against eager's."""
 
 import argparse
+import fnmatch
 import json
 import sys
 from dataclasses import asdict
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from benchmarks.architectures import ARCHITECTURES, CATALOGUE
 from benchmarks.contenders import CONTENDERS, DEFAULT_CONTENDERS
 from benchmarks.isolation import hatch_python, measure_in
 from benchmarks.measure import measure
@@ -17,12 +19,21 @@ from benchmarks.report import print_report, summary
 from benchmarks.results import Outcome, Results, failures
 from benchmarks.workloads import WORKLOADS
 
+WORKLOAD_HELP = f"""of {", ".join(WORKLOADS)} (the default), or of {", ".join(ARCHITECTURES)}
+with -small or -large, and then perhaps -bf16. Patterns such as '*-small' work too."""
+
+
+def matching(pattern: str) -> list[str]:
+    if not (found := fnmatch.filter(CATALOGUE, pattern)):
+        raise argparse.ArgumentTypeError(f"no workload matches {pattern!r}; --help lists them")
+    return found
+
 
 def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     names = {"nargs": "+", "metavar": "NAME"}
-    add("-w", "--workloads", choices=WORKLOADS, default=list(WORKLOADS), help="of %(choices)s (default: all)", **names)
+    add("-w", "--workloads", type=matching, default=[list(WORKLOADS)], help=WORKLOAD_HELP, **names)
     add("-c", "--contenders", choices=CONTENDERS, default=DEFAULT_CONTENDERS, help="of %(choices)s", **names)
     add("--seconds", type=float, default=1.5, help="time to spend on warm calls (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="save the results")
@@ -30,7 +41,9 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     add("--here", action="store_true", help="run in this process, to debug or profile: only warm times are fair")
     for environment in ("latest", "floor"):
         add(f"--{environment}", metavar="PYTHON", help=f"an interpreter to use in place of hatch's {environment}")
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    options.workloads = list(dict.fromkeys(chain.from_iterable(options.workloads)))
+    return options
 
 
 def run(options: argparse.Namespace) -> Results:
@@ -39,7 +52,7 @@ def run(options: argparse.Namespace) -> Results:
 
     def outcome_of(workload: str, contender: str) -> Outcome:
         if options.here:
-            return measure(WORKLOADS[workload], CONTENDERS[contender], options.seconds)
+            return measure(CATALOGUE[workload], CONTENDERS[contender], options.seconds)
         return measure_in(pythons[CONTENDERS[contender].environment], workload, contender, options.seconds)
 
     results: Results = {workload: {} for workload in options.workloads}

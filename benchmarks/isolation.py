@@ -11,10 +11,10 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+from benchmarks.architectures import CATALOGUE
 from benchmarks.contenders import CONTENDERS
 from benchmarks.measure import measure
 from benchmarks.results import Failure, Outcome
-from benchmarks.workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 TIME_LIMIT_S = 900
@@ -57,7 +57,7 @@ def measure_in(python: str, workload: str, contender: str, seconds: float) -> Ou
 
 def work(workload: str, contender: str, seconds: str, outcome_file: str) -> None:
     try:
-        outcome = measure(WORKLOADS[workload], CONTENDERS[contender], float(seconds))
+        outcome = measure(CATALOGUE[workload], CONTENDERS[contender], float(seconds))
     except Exception as error:
         # A compiler's message can run to pages; `--here` shows it all, with the traceback.
         outcome = Failure("crashed", textwrap.shorten(f"{type(error).__name__}: {error}", width=400))

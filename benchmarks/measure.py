@@ -106,7 +106,7 @@ def waiter(device: str) -> Callable[[], None]:
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return torch.inf
-    return float((actual - expected).norm() / expected.norm())
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
 def loaded_versions() -> dict[str, str]:

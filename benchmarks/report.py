@@ -7,9 +7,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.architectures import CATALOGUE
 from benchmarks.contenders import CONTENDERS
 from benchmarks.results import Failure, Measurement, Metric, Outcome, Results, failures, ratios
-from benchmarks.workloads import INFERENCE, WORKLOADS
+from benchmarks.workloads import TRAINING
 
 METRICS: dict[str, Metric] = {
     "Warm call, median ms": lambda measurement: measurement.warm_call_s * 1000,
@@ -46,10 +47,10 @@ def table(results: Results, metric: Metric, *, markdown: bool) -> Table:
     for heading in [*contenders, *(f"{name} vs {rival}" for name, rival in pairs)]:
         grid.add_column(heading, justify="right")
     for workload, row in results.items():
-        label = WORKLOADS[workload].__doc__ if markdown else workload
+        label = CATALOGUE[workload].__doc__ if markdown else workload
         grid.add_row(label, *(cell(outcome, metric) for outcome in row.values()), *mean_ratios([workload]))
 
-    groups = {"inference": [workload for workload in results if workload in INFERENCE]}
+    groups = {"inference": [workload for workload in results if workload not in TRAINING]}
     if len(groups["inference"]) < len(results):
         groups["all"] = list(results)
     for group, workloads in groups.items():
