@@ -142,7 +142,7 @@ def test_float8_products_scaled_by_rows():
 
 def test_moving_elements():
     def move(x, y, mask):
-        copies = torch.select_copy(x, 0, 1), torch.slice_copy(x, 1, 1, 3), torch.view_copy(x.t(), (12,))
+        copies = torch.select_copy(x, 0, 1), torch.slice_copy(x, 1, 1, 3)
         return x.diagonal_scatter(y[0, :2], 2), x.masked_scatter(mask, y), x.take(mask.sum()), copies
 
     assert_matches_eager(move, [[leaf(3, 4), leaf(3, 4), torch.tensor([True, False, True, True])]])
@@ -175,3 +175,8 @@ def test_foreach_operators():
 def test_the_gradient_of_index_fill_counts_a_repeated_index_once():
     calls = [[leaf(4, 3), torch.tensor([2, 0, 2]), leaf()]]
     assert_matches_eager(lambda x, index, value: x.index_fill(0, index, value), calls, options={})
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="Dynamo refuses it")
+def test_view_copy_of_a_transpose():
+    assert_matches_eager(lambda x: torch.view_copy(x.t(), (12,)), [[leaf(3, 4)]])

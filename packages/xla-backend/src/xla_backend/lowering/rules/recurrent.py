@@ -42,9 +42,9 @@ def _lstm(ctx: Context, *args: Any) -> list[Any]:
 
 
 @lowers(aten.mkldnn_rnn_layer_backward.default)
-def _lstm_backward(ctx: Context, *args: Any) -> list[Array]:
+def _lstm_backward(ctx: Context, *args: Any) -> list[Any]:
     results, grads, (reverse, _mode, _width, _layers, has_biases, *_) = args[7:10], args[10:13], args[13:]
     grads = tuple(jnp.zeros_like(y) if grad is None else grad for y, grad in zip(results, grads, strict=True))
     operands = _with_one_bias(args[:7], has_biases)
     *products, bias, hidden, cell = pull_back(lambda *operands: _layer(ctx, reverse, *operands), grads, *operands)
-    return [*products, bias, bias, hidden, cell]
+    return [*products, *[bias if has_biases else 0] * 2, hidden, cell]
