@@ -113,6 +113,14 @@ def test_negative_powers_of_integers():
     matches(torch.pow, torch.arange(-2, 3)[:, None], torch.arange(-3, 4))
 
 
+def test_sorting_takes_zeros_as_equal_and_nan_as_largest():
+    matches(lambda x: (*x.sort(stable=True), *x.topk(2)), torch.tensor([0.0, -math.nan, -0.0, 3.0, -1.0]))
+
+
+def test_floats_wrap_into_small_integers():
+    matches(lambda x: (x.byte(), x.char()), torch.tensor([-1.5, 200.0, 300.0]))
+
+
 def test_diagonals():
     matches(lambda x: (x.diagonal(2, 0, 1) * 2, x.diagonal_scatter(x[0, :, :3], -1, 2, 1)), torch.randn(4, 4, 4))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xla_backend.lazy.rules.context import Context, aten, opmath, ops_named, rule, widen
+from xla_backend.nodes import arguments
 
 
 def _dims(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
@@ -83,3 +84,12 @@ def _any(ctx: Context, x: Tensor, dim: Any = None, _keep: bool = False) -> Tenso
 @rule(*ops_named("_softmax _log_softmax"))
 def _softmax(ctx: Context, x: Tensor, dim: int, _half_to_float: bool) -> Any:
     return ctx.native(torch.atleast_1d(widen(x)), dim, False)
+
+
+@rule(aten.sort.default, aten.sort.stable, aten.topk.default)
+def _order(ctx: Context, x: Tensor, *args: Any, **options: Any) -> Any:
+    """XLA orders floats by their bits: -0.0 comes before 0.0, and a NaN with its sign set before everything."""
+    x = torch.atleast_1d(x)
+    keys = x.masked_fill(x == 0, 0).masked_fill(x != x, math.nan) if x.is_floating_point() else x
+    _, index = ctx.native(keys, *args, **options)
+    return x.gather(arguments(ctx.node)["dim"], index), index

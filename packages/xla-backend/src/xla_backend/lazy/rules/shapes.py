@@ -9,11 +9,19 @@ import torch_xla.distributed.spmd as xs
 from torch import Tensor
 
 from xla_backend.lazy import _torch_xla
-from xla_backend.lazy.rules.context import Context, aten, number_of, ops_named, rule
+from xla_backend.lazy.rules.context import Context, aten, number_of, ops_named, rule, widen
 from xla_backend.nodes import value_of
 
 
-@rule(*ops_named("_to_copy alias clone detach lift_fresh_copy"))
+@rule(aten._to_copy.default)
+def _convert(ctx: Context, x: Tensor, **_options: Any) -> Tensor:
+    """Into a small integer type eager wraps around, where XLA would saturate."""
+    if x.is_floating_point() and ctx.dtype in (torch.uint8, torch.int8, torch.int16):
+        return x.masked_fill(widen(x).abs() >= 2**31, 0).long()
+    return x
+
+
+@rule(*ops_named("alias clone detach lift_fresh_copy"))
 def _same_values(ctx: Context, x: Tensor, **_options: Any) -> Tensor:
     return x
 
