@@ -12,6 +12,9 @@ torch_xla = pytest.importorskip("torch_xla")
 metrics = pytest.importorskip("torch_xla.debug.metrics")
 xm = pytest.importorskip("torch_xla.core.xla_model")
 
+# Autograd starts its device threads once, so the device has to exist before any test runs a backward pass.
+torch_xla.device()
+
 
 def strictly(function, **arguments):
     return torch.compile(function, backend="xla", options={"strict": True}, **arguments)
