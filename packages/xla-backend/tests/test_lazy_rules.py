@@ -124,6 +124,10 @@ def test_floats_wrap_into_small_integers():
     matches(lambda x: (x.byte(), x.char()), torch.tensor([-1.5, 200.0, 300.0]))
 
 
+def test_gradients_that_torch_xla_lacks():
+    matches(lambda x, y: F.kl_div(F.selu(x), y, reduction="batchmean", log_target=True), *trainable((2, 3), (2, 3)))
+
+
 def test_diagonals():
     matches(lambda x: (x.diagonal(2, 0, 1) * 2, x.diagonal_scatter(x[0, :, :3], -1, 2, 1)), torch.randn(4, 4, 4))
 
