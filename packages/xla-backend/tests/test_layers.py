@@ -46,6 +46,10 @@ CONVOLUTIONS = {
     "grouped": (F.conv2d, (2, 8, 6, 6), (6, 4, 3, 3), {"groups": 2}),
     "many tiles": (F.conv2d, (4, 128, 27, 30), (128, 128, 3, 3), {"padding": 1}),
     "small tiles": (F.conv2d, (2, 128, 11, 12), (130, 128, 3, 3), {"padding": (0, 2)}),
+    "patches": (F.conv2d, (2, 3, 11, 13), (5, 3, 3, 4), {"stride": (3, 4), "padding": 1}),
+    "strided": (F.conv2d, (2, 20, 12, 11), (6, 20, 5, 2), {"stride": (2, 3), "padding": (3, 0)}),
+    "dilated": (F.conv2d, (2, 4, 12, 11), (6, 2, 3, 3), {"dilation": (2, 1), "stride": (1, 2), "groups": 2}),
+    "3d grouped": (F.conv3d, (2, 4, 7, 6, 5), (6, 2, 3, 2, 3), {"stride": 2, "padding": 1, "groups": 2}),
     "1d": (F.conv1d, (2, 5, 20), (7, 5, 3), {"stride": 2, "padding": 1}),
     "3d": (F.conv3d, (1, 2, 5, 6, 4), (3, 2, 2, 3, 3), {"padding": 1}),
     "transposed": (F.conv_transpose2d, (2, 4, 5, 5), (4, 4, 3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
@@ -62,7 +66,11 @@ def test_convolution(name):
 def test_a_nan_or_an_infinity_reaches_only_the_windows_that_hold_it():
     x, weight = torch.randn(4, 128, 16, 16), torch.randn(128, 128, 3, 3) / 30
     x[0, 3, 5, 5], x[1, 7, 9, 2] = torch.nan, torch.inf
-    assert_matches_eager(lambda x, weight: F.conv2d(x, weight, padding=1), [[x, weight]], **LONG_SUMS)
+
+    def convolve(x, weight):
+        return F.conv2d(x, weight, padding=1), F.conv2d(x, weight[:, :4], groups=32)
+
+    assert_matches_eager(convolve, [[x, weight]], **LONG_SUMS)
 
 
 def test_a_matrix_shared_by_a_batch():

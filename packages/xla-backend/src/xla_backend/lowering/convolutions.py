@@ -1,80 +1,99 @@
-"""Ways to convolve a channels-last array, and the choice among them."""
+"""Ways to convolve a channels-last array, and the choice among them.
+
+A weight is as torch stores it: outputs, inputs, then the window.
+"""
 
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import cast, opmath, widen
+from xla_backend.lowering.dtypes import opmath, widen
 from xla_backend.lowering.layout import stored
 from xla_backend.lowering.products import contract
+from xla_backend.lowering.tiling import largest_divisor
 from xla_backend.lowering.windows import Window
 from xla_backend.lowering.winograd import tile_size, winograd
 
 _MAX_DEPTHWISE_TAPS = 81
 _MAX_PATCH_TAPS = 49
+_GROUP_WIDTH = 32
+_MAX_GROUPS = 32
 
 
 def convolve(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
-    """`weight` is as torch stores it: outputs, inputs, then the window."""
-    if ctx.on_cpu and groups == 1 and opmath(x.dtype) == np.float32 and (size := tile_size(x, weight, window)):
+    if not ctx.on_cpu or is_depthwise(weight, groups):
+        return convolve_linearly(ctx, x, weight, window, groups)
+    if groups > 1:
+        return _group_by_group(ctx, x, weight, window, groups)
+    if opmath(x.dtype) == np.float32 and (size := tile_size(x, weight, window)):
         x, weight = widen(x), widen(weight)
         return winograd(ctx, x, weight, window, size, lambda: _native(ctx, x, weight, window, groups))
-    y = _directly(ctx, x, weight, window, groups)
     # XLA would pull the product into a reduction that follows, such as a global pool, where it runs at half speed.
-    return lax.optimization_barrier(y) if ctx.on_cpu and groups == 1 else y  # type: ignore[no-any-return]
+    return lax.optimization_barrier(convolve_linearly(ctx, x, weight, window, groups))  # type: ignore[no-any-return]
 
 
-def input_gradient(
-    ctx: Context, grad: Array, weight: Array, window: Window, groups: int, shape: Sequence[int]
-) -> Array:
-    if ctx.on_cpu and groups == 1 and window.size == (3, 3):
-        # With a stride of 1, this is a convolution too.
-        backward = dataclasses.replace(
-            window, padding=tuple(2 - pad for pad in window.padding), positions=tuple(shape[1:-1])
-        )
-        if tile_size(grad, weight, backward) == 4:
-            return convolve(ctx, grad, lax.rev(weight, (2, 3)).swapaxes(0, 1), backward, groups)
-    return _transposed(lambda x: _directly(ctx, x, weight, window, groups), shape, grad)
-
-
-def weight_gradient(ctx: Context, grad: Array, x: Array, window: Window, groups: int, shape: Sequence[int]) -> Array:
-    return _transposed(lambda weight: _directly(ctx, x, weight, window, groups), shape, grad)
-
-
-def _transposed(function: Callable[[Array], Array], shape: Sequence[int], cotangent: Array) -> Array:
-    """Apply the transpose of a linear function of an array of this shape."""
-    operand = jax.ShapeDtypeStruct(shape, cotangent.dtype)
-    return jax.linear_transpose(lambda x: cast(function(x), cotangent.dtype), operand)(cotangent)[0]  # type: ignore[no-any-return]
-
-
-def _directly(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
+def convolve_linearly(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
+    """Only by operators that JAX can transpose."""
     if not ctx.on_cpu:
         return _native(ctx, x, weight, window, groups)
-    if groups == x.shape[-1] > 1 and window.area <= _MAX_DEPTHWISE_TAPS:
+    if is_depthwise(weight, groups):
         return _depthwise(x, weight, window)
-    # XLA's kernel wants the weight transposed. With few positions it is cheaper to rearrange the image.
-    has_few_positions = x.shape[0] * math.prod(window.positions) <= weight.shape[0]
-    if groups == 1 and (window.area == 1 or (has_few_positions and window.area <= _MAX_PATCH_TAPS)):
-        return _patches(ctx, x, weight, window)
-    if x.ndim == 3:
-        # XLA's fast kernel is for two dimensions.
-        flat = Window(
-            *((lead, *values) for lead, values in zip((1, 1, 1, 0, 1), dataclasses.astuple(window), strict=True))
-        )
-        return _directly(ctx, x[:, None], weight[:, :, None], flat, groups)[:, 0]
+    if groups == 1 and suits_patches(x.shape[0], weight, window):
+        return by_patches(ctx, x, weight, window, groups)
+    if len(window.size) != 2:
+        return _in_two_dimensions(ctx, x, weight, window, groups)
     x, weight = widen(x), widen(weight)
-    if any(max(pair) > length for *pair, length in zip(window.size, window.positions, x.shape[1:-1], strict=True)):
+    is_small = any(max(pair) > size for *pair, size in zip(window.size, window.positions, x.shape[1:-1], strict=True))
+    if is_small or min(window.padding) < 0:
         # XLA's fast kernel takes no window or result that is larger than the image.
-        x, window = stored(window.pad(x, 0)), dataclasses.replace(window, padding=(0,) * len(window.size))
+        x, window = stored(window.pad(x, 0)), dataclasses.replace(window, padding=(0, 0))
     return _native(ctx, x, weight, window, groups)
+
+
+def is_depthwise(weight: Array, groups: int) -> bool:
+    return groups > 1 and weight.shape[1] == 1 and weight[0].size <= _MAX_DEPTHWISE_TAPS
+
+
+def suits_patches(batch: int, weight: Array, window: Window) -> bool:
+    """XLA's kernel wants the weight transposed. With few positions it is cheaper to rearrange the image."""
+    has_few_positions = batch * math.prod(window.positions) <= weight.shape[0]
+    return window.area == 1 or window.is_tiling or (has_few_positions and window.area <= _MAX_PATCH_TAPS)
+
+
+def by_patches(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
+    """One matrix product of every window's elements with the weight, where it lies."""
+    patches, depth = window.patches(x), math.prod(weight.shape[1:])
+    if groups == 1:
+        product = contract(ctx, patches.reshape(-1, depth), weight.reshape(-1, depth), 1, 1)
+    else:
+        by_group = patches.reshape(-1, groups, depth).swapaxes(0, 1)
+        product = contract(ctx, by_group, weight.reshape(groups, -1, depth), 2, 2, batch=1).swapaxes(0, 1)
+    return product.reshape(x.shape[0], *window.positions, -1)
+
+
+def _group_by_group(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
+    """XLA's grouped kernel runs at a quarter of its dense one. Narrow groups are joined, with zeros between them."""
+    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+    joined = largest_divisor(groups, _GROUP_WIDTH // outputs)
+    count = groups // joined
+    if count > _MAX_GROUPS:
+        return convolve_linearly(ctx, x, weight, window, groups)
+    on_diagonal = np.eye(joined, dtype=bool).reshape(joined, 1, joined, 1, 1)
+    blocks = jnp.where(on_diagonal, weight.reshape(count, joined, outputs, 1, inputs, -1), 0)
+    blocks = blocks.reshape(count, joined * outputs, joined * inputs, *window.size)
+    y = jnp.concatenate(
+        [convolve(ctx, part, block, window, 1) for part, block in zip(jnp.split(x, count, -1), blocks, strict=True)], -1
+    )
+    if joined == 1:
+        return y
+    # Zero times an infinity or a NaN would carry it into other groups.
+    return lax.cond(jnp.isfinite(jnp.sum(y)), lambda: y, lambda: _native(ctx, widen(x), widen(weight), window, groups))  # type: ignore[no-any-return]
 
 
 def _native(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
@@ -96,7 +115,16 @@ def _depthwise(x: Array, weight: Array, window: Window) -> Array:
     return functools.reduce(operator.add, (tap * factors[index] for index, tap in enumerate(taps)))
 
 
-def _patches(ctx: Context, x: Array, weight: Array, window: Window) -> Array:
-    patches = jnp.stack(list(window.taps(x)), -1)
-    product = contract(ctx, patches.reshape(-1, weight[0].size), weight.reshape(weight.shape[0], -1), 1, 1)
-    return product.reshape(*patches.shape[:-2], -1)
+def _in_two_dimensions(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
+    """XLA's fast kernel is for two. A line becomes an image of one row, and a volume's depth joins the channels."""
+    fields = dataclasses.astuple(window)
+    if x.ndim == 3:
+        plane = Window(*((lead, *values) for lead, values in zip((1, 1, 1, 0, 1), fields, strict=True)))
+        return convolve_linearly(ctx, x[:, None], weight[:, :, None], plane, groups)[:, 0]
+    depth, plane = Window(*(values[:1] for values in fields)), Window(*(values[1:] for values in fields))
+    layers = [
+        tap.reshape(-1, *x.shape[2:4], groups, weight.shape[1]) for tap in depth.taps(x.reshape(*x.shape[:2], -1))
+    ]
+    stacked = jnp.concatenate(layers, -1).reshape(*layers[0].shape[:3], -1)
+    weight = weight.swapaxes(1, 2).reshape(weight.shape[0], -1, *weight.shape[3:])
+    return convolve_linearly(ctx, stacked, weight, plane, groups).reshape(x.shape[0], *window.positions, -1)

@@ -1,9 +1,11 @@
 """Walk an ATen graph, applying each node's rule to JAX tracers."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
@@ -12,6 +14,7 @@ from torch import fx
 from xla_backend._torch import OpOverload, schema
 from xla_backend.lowering.context import Context, Scope
 from xla_backend.lowering.dtypes import JAX_DTYPES, cast
+from xla_backend.lowering.fusion import settled
 from xla_backend.lowering.registry import rule_for, user_rules
 from xla_backend.nodes import all_nodes, arguments, describe, tensors_at
 
@@ -43,7 +46,9 @@ def interpret(module: fx.GraphModule, inputs: Sequence[Any], scope: Scope) -> An
             values[node] = values[node.args[0]][node.args[1]]
         elif node.op == "call_function":
             try:
-                values[node] = _lower(Context(node, scope), values)
+                # Another compiler is told which line each operation came from; see `emit`.
+                with contextlib.nullcontext() if scope.target.is_tuned else jax.named_scope(f"node:{node.name}"):
+                    values[node] = settled(scope, node, _lower(Context(node, scope), values))
             except Exception as error:
                 error.add_note(f"while lowering {describe(node)}")
                 raise
@@ -90,11 +95,3 @@ def _conform(ctx: Context, result: Any, expected: Any) -> Any:
 
 def uses_user_rules(module: fx.GraphModule) -> bool:
     return any(node.target in user_rules for node in all_nodes(module))
-
-
-def draws_random_numbers(module: fx.GraphModule) -> bool:
-    # Attention is tagged as random, but must leave torch's generator alone unless it drops something.
-    return any(
-        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and arguments(node).get("dropout_p") != 0
-        for node in all_nodes(module)
-    )

@@ -36,11 +36,17 @@ def matmul(ctx: Context, left: Array, right: Array) -> Array:
             return contract(ctx, matrix, left[0], axis, 0)[None]
         # XLA has a fast half-precision kernel for two rows, and none for one.
         return _product(ctx, lax.concatenate([left, left], 0), right)[:1]
-    # A result as wide as a vocabulary is an output, which would have to be transposed back.
-    most_rows = _FEW_ROWS if columns <= 8 * depth else _FEW_ROWS // 4
-    if _is_flipped(ctx, right) and rows <= min(most_rows, columns) and depth * columns >= _MIN_WEIGHT_SIZE:
+    if _is_flipped(ctx, right) and depth * columns >= _MIN_WEIGHT_SIZE and _suits_the_right(left, columns):
         return _flip(ctx, lax.optimization_barrier(_product(ctx, _flip(ctx, right), _flip(ctx, left))))
     return _product(ctx, left, right)
+
+
+def _suits_the_right(left: Array, columns: int) -> bool:
+    """On the right, the rows become vector lanes, which they should fill. Half precision repacks quickly anyway."""
+    rows, depth = left.shape[-2:]
+    # A result as wide as a vocabulary is an output, which would have to be transposed back.
+    is_few = rows <= 16 or (rows % 32 == 0 and rows <= _FEW_ROWS and columns <= 8 * depth)
+    return is_few and rows <= columns and left.dtype == np.float32
 
 
 def _product(ctx: Context, left: Array, right: Array) -> Array:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -29,13 +30,21 @@ class Rule:
         return lambda name: takes_all or name in parameters
 
 
+_RULES = "xla_backend.lowering.rules"
 _builtin_rules: dict[Any, Rule] = {}
 user_rules: dict[Any, Rule] = {}
 
 
 @functools.cache
 def builtin_rules() -> dict[Any, Rule]:
-    importlib.import_module("xla_backend.lowering.rules")
+    try:
+        importlib.import_module(_RULES)
+    except BaseException:
+        # After Ctrl-C, say, the next import starts afresh, and does not find half of its rules taken.
+        _builtin_rules.clear()
+        for name in [name for name in sys.modules if name.startswith(f"{_RULES}.")]:
+            del sys.modules[name]
+        raise
     return _builtin_rules
 
 

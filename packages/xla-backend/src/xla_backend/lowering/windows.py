@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from xla_backend.lowering.dtypes import cast
@@ -29,6 +30,11 @@ class Window:
     @property
     def area(self) -> int:
         return math.prod(self.size)
+
+    @property
+    def is_tiling(self) -> bool:
+        """Whether the windows lie side by side, as a vision transformer's patches do."""
+        return self.size == self.stride and set(self.dilation) == {1}
 
     def margins(self, extent: Sequence[int]) -> list[tuple[int, int]]:
         """The padding on each side, negative where the walk stops short of the end."""
@@ -54,3 +60,11 @@ class Window:
                 first + (n - 1) * step + 1 for first, n, step in zip(start, self.positions, self.stride, strict=True)
             ]
             yield lax.slice(padded, (0, *start, 0), (x.shape[0], *stop, x.shape[-1]), (1, *self.stride, 1))
+
+    def patches(self, x: Array) -> Array:
+        """Every window's elements: batch, positions, channels, then taps."""
+        if not self.is_tiling:
+            return jnp.stack(list(self.taps(x)), -1)
+        rank, split = len(self.size), itertools.chain(*zip(self.positions, self.size, strict=True))
+        tiles = self.pad(x, 0).reshape(x.shape[0], *split, x.shape[-1])
+        return tiles.transpose(0, *range(1, 2 * rank + 2, 2), *range(2, 2 * rank + 1, 2))

@@ -83,7 +83,9 @@ def _apart_from(dims_of: Callable[[Site], int | Sequence[int]], site: Site) -> C
 
 for _names, _dims_of in {
     "sort.default sort.stable topk.default split.Tensor split_with_sizes.default": lambda site: site.given["dim"],
-    "flip.default": lambda site: site.given["dims"],
+    "flip.default roll.default": lambda site: site.given["dims"],
+    "reflection_pad1d.default replication_pad1d.default": lambda site: -1,
+    "reflection_pad2d.default replication_pad2d.default adaptive_max_pool2d.default": lambda site: (-2, -1),
     "avg_pool2d.default _adaptive_avg_pool2d.default upsample_nearest2d.default": lambda site: (-2, -1),
     "avg_pool3d.default max_pool3d_with_indices.default": lambda site: (-3, -2, -1),
 }.items():

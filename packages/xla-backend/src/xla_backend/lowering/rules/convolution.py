@@ -8,7 +8,8 @@ from jax import Array
 from torch import fx
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.convolutions import convolve, input_gradient, weight_gradient
+from xla_backend.lowering.convolution_gradients import input_gradient, weight_gradient
+from xla_backend.lowering.convolutions import convolve
 from xla_backend.lowering.dtypes import cast, widen
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import aten, per_dim

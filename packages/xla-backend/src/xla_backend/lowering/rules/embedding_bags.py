@@ -10,7 +10,7 @@ from torch import fx
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.rules.indexing import checked
+from xla_backend.lowering.rules.indexing import checked, take_slices
 from xla_backend.lowering.support import aten
 from xla_backend.nodes import arguments
 
@@ -58,7 +58,8 @@ def _embedding_bag(
     ctx.check(jnp.diff(offsets, append=len(index)) >= 0)
     if not index.size:
         return [0, 0, 0, 0]
-    rows, bags = _rows(weight, checked(ctx, index, len(weight))), _bag_unless_padding(index, offsets, padding)
+    rows = widen(take_slices(ctx, weight, 0, checked(ctx, index, len(weight))))
+    bags = _bag_unless_padding(index, offsets, padding)
     sizes = jnp.zeros(ctx.shapes[2], np.int64).at[bags].add(1, mode="drop")
     if mode == _MAX:
         largest, sources = _largest(rows, index, bags, ctx.shape)

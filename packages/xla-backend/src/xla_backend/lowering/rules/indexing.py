@@ -1,5 +1,7 @@
 """Gathers and scatters. XLA clamps or drops an index that is out of range, so each rule checks its own."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,9 +26,24 @@ def checked(ctx: Context, index: Array, size: int, *, wraps: bool = False) -> Ar
     return index
 
 
+def take_slices(ctx: Context, x: Array, dim: int, index: Array) -> Array:
+    """For an index of one dimension. XLA gathers whole rows quickly, and transposes to gather anything else."""
+
+    def by_rows(x: Array, axis: int) -> Array:
+        outer, length = math.prod(x.shape[:axis]), x.shape[axis]
+        rows = jnp.arange(outer)[:, None] * length + jnp.clip(index, 0, length - 1)
+        # Else the fused loop would work out the row number, and the row itself, again for each element.
+        rows = lax.optimization_barrier(rows.reshape(-1)) if axis < x.ndim - 1 else rows.reshape(-1)
+        source = lax.optimization_barrier(x.reshape(outer * length, -1))
+        taken = source.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return taken.reshape(*x.shape[:axis], index.size, *x.shape[axis + 1 :])
+
+    return ctx.layouts.along(by_rows, x, dim) if ctx.on_cpu else jnp.take(x, index, dim, mode="clip")
+
+
 def _take(ctx: Context, x: Array, dim: int, index: Array) -> Any:
     index = checked(ctx, index, x.shape[dim])
-    return jnp.take(x, index, dim, mode="clip") if x.size else 0
+    return ctx.layouts.reshape(take_slices(ctx, x, dim, index.reshape(-1)), ctx.shape) if x.size else 0
 
 
 lowers(aten.embedding.default)(lambda ctx, weight, index, *_: _take(ctx, weight, 0, index))
@@ -70,7 +87,21 @@ def _subscript(ctx: Context, x: Array, indices: Sequence[Array | None]) -> tuple
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor, refuse=_refuse_masks)
 def _index(ctx: Context, x: Array, indices: Sequence[Array | None]) -> Array:
-    return x.at[_subscript(ctx, x, indices)].get(mode="clip")
+    subscript = _subscript(ctx, x, indices)
+    given = {dim: index for dim, index in enumerate(subscript) if isinstance(index, Array)}
+    if not _is_grid(given) or not x.size:
+        return x.at[subscript].get(mode="clip")
+    for dim, index in reversed(given.items()):
+        x = take_slices(ctx, x, dim, jnp.where(index < 0, index + x.shape[dim], index).reshape(-1))
+    return ctx.layouts.reshape(x, ctx.shape)
+
+
+def _is_grid(indices: dict[int, Array]) -> bool:
+    """Whether each of these neighbouring dimensions is indexed on its own, as in `x[:, rows[:, None], columns]`."""
+    if max(indices) - min(indices) >= len(indices):
+        return False
+    later = zip(reversed(indices.values()), itertools.count())
+    return len(indices) == 1 or all(index.shape == (index.size, *[1] * ones) for index, ones in later)
 
 
 lowers(aten.take.default)(lambda ctx, x, index: _index(ctx, x.reshape(-1), [index]))

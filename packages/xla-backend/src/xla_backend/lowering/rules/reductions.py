@@ -9,10 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import cast, is_complex, widen
+from xla_backend.lowering.dtypes import cast, is_complex, is_float, widen
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.simplifier import divide
 from xla_backend.lowering.support import Dims, aten, axes_of, count_along, extreme, prims, refuse_complex
+
+_MIN_TWO_PASS = 32
+_FLOAT32_INTEGERS = 2**24
 
 
 def _accumulated(ctx: Context, x: Array) -> Array:
@@ -42,19 +45,27 @@ def _extreme(reduce: Callable[..., Array], ctx: Context, x: Array, dims: Dims = 
     return extreme(reduce, x, axes_of(x, dims))
 
 
-def _position(locate: Callable[..., Array], ctx: Context, x: Array, dim: int | None, *_: bool) -> Array:
-    return locate(x, dim if x.ndim else None)
+def _position(name: str, ctx: Context, x: Array, dim: int | None, *_: bool) -> Array:
+    x, dim = (x.reshape(-1), 0) if dim is None or not x.ndim else (x, dim % x.ndim)
+    if not ctx.on_cpu or not is_float(x.dtype) or not _MIN_TWO_PASS <= x.shape[dim] <= _FLOAT32_INTEGERS:
+        return getattr(jnp, f"arg{name}")(x, dim)  # type: ignore[no-any-return]
+    # Two plain reductions of floats vectorise, and one over pairs does not. A NaN wins, so its place ranks lower still.
+    x, length = widen(x), x.shape[dim]
+    places = lax.broadcasted_iota(np.float32, x.shape, dim)
+    is_best = x == getattr(jnp, name)(x, dim, keepdims=True)
+    first = jnp.min(jnp.where(x != x, places - length, jnp.where(is_best, places, length)), dim)
+    return jnp.where(first < 0, first + length, first)
 
 
 def _extreme_and_position(name: str, ctx: Context, x: Array, dim: int, _keepdim: bool) -> list[Array | None]:
     value = _extreme(getattr(jnp, name), ctx, x, dim)
-    return [value, _position(getattr(jnp, f"arg{name}"), ctx, x, dim) if ctx.wants(1) else None]
+    return [value, _position(name, ctx, x, dim) if ctx.wants(1) else None]
 
 
 for _name in ("max", "min"):
     _packet = getattr(aten, _name)
     lowers(_packet.default, getattr(aten, f"a{_name}").default)(functools.partial(_extreme, getattr(jnp, _name)))
-    lowers(getattr(aten, f"arg{_name}").default)(functools.partial(_position, getattr(jnp, f"arg{_name}")))
+    lowers(getattr(aten, f"arg{_name}").default)(functools.partial(_position, _name))
     lowers(_packet.dim)(functools.partial(_extreme_and_position, _name))
 
 

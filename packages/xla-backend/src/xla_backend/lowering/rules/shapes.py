@@ -151,6 +151,15 @@ def _flip(ctx: Context, x: Array, dims: Sequence[int]) -> Array:
     return lax.rev(x, [dim % x.ndim for dim in dims]) if x.ndim else x
 
 
+@lowers(aten.roll.default)
+def _roll(ctx: Context, x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
+    if not dims or not x.ndim:
+        return jnp.roll(x, shifts[0])
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = ctx.layouts.along(lambda x, axis, shift=shift: jnp.roll(x, shift, axis), x, dim)
+    return x
+
+
 lowers(aten.repeat.default)(lambda ctx, x, repeats: jnp.tile(x, repeats))
 lowers(aten.diagonal.default)(lambda ctx, x, offset, first, second: jnp.diagonal(x, offset, first, second))
 lowers(aten.tril.default)(lambda ctx, x, diagonal: jnp.tril(x, diagonal))

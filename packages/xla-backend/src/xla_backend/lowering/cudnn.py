@@ -1,0 +1,111 @@
+"""cuDNN's fused attention, and where it is used. The limits are narrower than cuDNN's own."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+from torch import fx
+
+from xla_backend._jax import cudnn_attention
+from xla_backend.lowering.attention import Attention
+from xla_backend.lowering.context import Target
+from xla_backend.lowering.dtypes import cast
+from xla_backend.nodes import all_nodes, arguments, value_of
+
+_MAX_HEAD_SIZE = 128
+# cuDNN is given a finite mask, far enough from the limit that its own scaling cannot overflow.
+_HIDDEN = {np.dtype(jnp.bfloat16): -(2.0**41), np.dtype(np.float16): -(2.0**15)}
+
+
+@dataclass(frozen=True)
+class CudaTarget(Target):
+    fuses_attention: bool = False
+    is_deterministic: bool = False
+
+    @classmethod
+    def current(cls, has_fused_attention: bool) -> Self:
+        """What torch's settings ask for now."""
+        base, is_deterministic = Target.for_cuda(), torch.are_deterministic_algorithms_enabled()
+        fuses = has_fused_attention and torch.backends.cuda.cudnn_sdp_enabled() and not is_deterministic
+        return cls(**vars(base), fuses_attention=fuses, is_deterministic=is_deterministic)
+
+
+def supports_fused_attention(compute_capability: str, cudnn_version: int) -> bool:
+    major = int(compute_capability.partition(".")[0])
+    return major >= 8 and cudnn_version >= (91100 if major >= 10 else 90800)
+
+
+def has_attention(module: fx.GraphModule) -> bool:
+    return any(str(node.target).startswith("aten._scaled_dot_product_") for node in all_nodes(module))
+
+
+def fused_forward(attention: Attention, wants_log_total: bool) -> list[Any] | None:
+    """What `attention.forward` gives, or None where cuDNN is not used."""
+    mask = attention.mask
+    # A clamped mask would give the backward pass the wrong total for a query that sees nothing.
+    if not _applies(attention) or (mask is not None and (wants_log_total or attention.causal)):
+        return None
+    bias = None if mask is None else _bias(attention, mask)
+    output, *rest = _call(attention, bias, (), wants_log_total)
+    output = _arranged(attention, output)
+    if mask is not None:
+        output = jnp.where(jnp.all(mask == -np.inf, -1, keepdims=True), 0, output)
+    return [output, rest[0][..., None] if wants_log_total else None]
+
+
+def fused_backward(attention: Attention, grad: Array, output: Array, log_total: Array) -> list[Array] | None:
+    """What `attention.backward` gives, or None where cuDNN is not used."""
+    if not _applies(attention) or attention.mask is not None:
+        return None
+    saved = (log_total, _arranged(attention, output), _arranged(attention, grad))
+    return [_arranged(attention, result) for result in _call(attention, None, saved)]
+
+
+def _applies(attention: Attention) -> bool:
+    target, (*_, queries, width), keys = attention.ctx.target, attention.query.shape, attention.key.shape[2]
+    return (
+        isinstance(target, CudaTarget)
+        and target.fuses_attention
+        and attention.query.dtype in _HIDDEN
+        and width == attention.value.shape[3] <= _MAX_HEAD_SIZE
+        and width % 8 == 0
+        and attention.key.shape[1] == attention.value.shape[1]
+        # This leaves out decoding too, where one query's scores are small enough to store.
+        and queries % 2 == keys % 2 == 0
+        and (queries == keys or not attention.causal)
+    )
+
+
+def _call(
+    attention: Attention, bias: Array | None, saved: tuple[Array, ...], wants_log_total: bool = False
+) -> list[Array]:
+    operands = [_arranged(attention, array) for array in (attention.query, attention.key, attention.value)]
+    layout = "BTNH" if _has_heads_inside(attention) else "BNTH"
+    scale, causal = attention.scale, attention.causal
+    return cudnn_attention(
+        operands, bias, saved, scale=scale, causal=causal, layout=layout, wants_log_total=wants_log_total
+    )
+
+
+def _has_heads_inside(attention: Attention) -> bool:
+    """cuDNN takes either order, so the keys, which may be a whole cache, are left as they lie."""
+    key: torch.Tensor = value_of(arguments(attention.ctx.node)["key"])
+    return key.stride(1) < key.stride(2)
+
+
+def _arranged(attention: Attention, array: Array) -> Array:
+    """From torch's order of dimensions to the one that cuDNN is given, or back."""
+    return array.swapaxes(1, 2) if _has_heads_inside(attention) else array
+
+
+def _bias(attention: Attention, mask: Array) -> Array:
+    given, dtype = arguments(attention.ctx.node), attention.query.dtype
+    # torch expands a mask over the heads, which would have to be written out.
+    fake = value_of(given.get("attn_mask", given.get("attn_bias")))
+    if fake.ndim == 4 and fake.stride(1) == 0:
+        mask = mask[:, :1]
+    shape = (*mask.shape[:2], attention.query.shape[2], attention.key.shape[2])
+    return jnp.broadcast_to(cast(jnp.maximum(mask, _HIDDEN[dtype]), dtype), shape)

@@ -1,0 +1,45 @@
+"""Where XLA's fusion needs holding back."""
+
+from typing import Any
+
+import torch
+from jax import Array, lax
+from torch import fx
+
+from xla_backend.lowering.context import Scope
+from xla_backend.nodes import is_view
+
+aten = torch.ops.aten
+
+_READS_FROM_MEMORY = (
+    aten.convolution,
+    aten.convolution_backward,
+    aten.mm,
+    aten.addmm,
+    aten.bmm,
+    aten.native_layer_norm,
+    aten.mean,
+    aten.sum,
+)
+_MIN_SIZE = 2**12
+
+
+def settled(scope: Scope, node: fx.Node, value: Any) -> Any:
+    """Have all readers share an elementwise result that one of them needs in memory anyway.
+
+    XLA would compute it again for each, and so read, and keep alive, every earlier term of a chain of residuals.
+    """
+    if not (scope.target.on_cpu and isinstance(value, Array) and value.size > _MIN_SIZE and len(node.users) > 1):
+        return value
+    if torch.Tag.pointwise not in getattr(node.target, "tags", ()) or not _is_read_from_memory(node):
+        return value
+    order = scope.layouts.order(value)
+    return scope.layouts.restore(lax.optimization_barrier(scope.layouts.permute(value, order)), order)
+
+
+def _is_read_from_memory(node: fx.Node) -> bool:
+    return any(
+        getattr(user.target, "overloadpacket", None) in _READS_FROM_MEMORY
+        or (is_view(user) and _is_read_from_memory(user))
+        for user in node.users
+    )
