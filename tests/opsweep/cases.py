@@ -49,7 +49,8 @@ class Case:
                 moved = moved.to(device)
             return convert(moved).requires_grad_(tensor.requires_grad)
 
-        kwargs = {name: device if name == "device" else value for name, value in self.sample.kwargs.items()}
+        indexed = "xla:0" if device == "xla" else device  # To fake tensors, "xla" is another device.
+        kwargs = {name: indexed if name == "device" else value for name, value in self.sample.kwargs.items()}
         given = ((self.sample.input, *self.sample.args), kwargs)
         return tree_map(lambda x: private(x) if isinstance(x, torch.Tensor) else x, given, is_leaf=_is_size)
 

@@ -20,7 +20,9 @@ Expected = tuple[Case, Observation]
 
 def try_operator(name: str, sweep: Sweep) -> Outcome:
     if sweep.device == "xla":
-        import torch_xla  # noqa: F401
+        import torch_xla
+
+        torch_xla.device()  # Before any backward pass, or autograd never serves it.
 
     with warnings.catch_warnings(action="ignore"):
         expected = []

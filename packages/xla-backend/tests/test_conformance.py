@@ -1,21 +1,11 @@
 """The kinds of program that break backends, on every device that is here, and on a runtime that is wrong."""
 
-import importlib.util
-
 import pytest
-import torch
 import xla_backend
 from xla_backend.conformance import CHECKS, Subject, check_backend
 
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
-if importlib.util.find_spec("torch_xla"):
-    import torch_xla  # noqa: F401
-
-    DEVICES.append("xla")
-
 
 @pytest.mark.filterwarnings("error::xla_backend.FallbackWarning")
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CHECKS)
 def test_conforms(name, device):
     CHECKS[name](Subject("xla", device))

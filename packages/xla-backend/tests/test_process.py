@@ -42,7 +42,8 @@ def test_forked_workers_run_in_eager_and_exit():
         halve = torch.compile(lambda x: x / 2, backend="xla")
 
         def load(collate):
-            return list(torch.utils.data.DataLoader(torch.arange(8.0), 4, num_workers=2, collate_fn=collate, timeout=100))
+            items = torch.arange(8.0)
+            return list(torch.utils.data.DataLoader(items, 4, num_workers=2, collate_fn=collate, timeout=100))
 
         def compiled_collate(items):
             return halve(double(torch.stack(items))), xla_backend.stats().eager_runs

@@ -3,7 +3,6 @@
 Set RANDOM_PROGRAMS to a count, or to a range such as 100:600, for a long run.
 """
 
-import importlib.util
 import os
 import random
 
@@ -11,11 +10,6 @@ import pytest
 import torch
 import xla_backend
 
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
-if importlib.util.find_spec("torch_xla"):
-    import torch_xla  # noqa: F401
-
-    DEVICES.append("xla")
 SEEDS = range(*map(int, os.environ.get("RANDOM_PROGRAMS", "10").split(":")))
 
 
@@ -123,7 +117,6 @@ def matches_eager(program, seed, row_counts, device, backend):
 
 
 @pytest.mark.filterwarnings("error::xla_backend.FallbackWarning")
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed, device):
     row_counts = (5, 6, 5, 7)

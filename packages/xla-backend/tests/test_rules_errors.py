@@ -79,9 +79,7 @@ def starting_with(*firsts):
 
 @pytest.mark.filterwarnings("ignore:index_reduce.* is in beta")
 @pytest.mark.parametrize("name", REFUSE_NEGATIVE_INDICES)
-def test_an_index_out_of_range_raises(name, request):
-    if name == "one_hot" and torch.__version__ < "2.10":
-        request.applymarker(pytest.mark.xfail(reason="tracing expands one_hot into a comparison, with no check"))
+def test_an_index_out_of_range_raises(name):
     check_calls(REFUSE_NEGATIVE_INDICES[name], starting_with(3), starting_with(4, -1, 2**32 + 1))
 
 

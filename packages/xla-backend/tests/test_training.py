@@ -1,8 +1,8 @@
 """Training loops follow eager's, on every device that is here."""
 
 import copy
-import importlib.util
 import io
+import sys
 
 import pytest
 import torch
@@ -10,12 +10,6 @@ import torch.nn.functional as F
 import xla_backend
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
-if importlib.util.find_spec("torch_xla"):
-    import torch_xla
-
-    DEVICES.append("xla")
 
 
 def transformer():
@@ -53,7 +47,7 @@ def losses(model, optimizer, batches, compiler, schedule=None):
         if schedule:
             schedule.step()
         if device.type == "xla":
-            torch_xla.sync()
+            sys.modules["torch_xla"].sync()
         history.append(loss.item())
     return history
 
@@ -62,7 +56,6 @@ def eagerly(function):
     return function
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("build", [transformer, cnn])
 def test_the_loss_follows_eager_for_200_steps(build, device):
     reference, sample = build()

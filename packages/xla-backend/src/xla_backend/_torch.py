@@ -88,7 +88,8 @@ def static_fake_mode() -> FakeTensorMode:
 
 def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
     values = (value for node in graph.nodes for value in tree_leaves(node.meta.get("val")))
-    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), _STATIC_MODE)
+    mode: FakeTensorMode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), _STATIC_MODE)
+    return mode
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -124,7 +125,7 @@ def is_compiled(function: Callable[..., Any]) -> bool:
 
 
 def preserving_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
-    return torch.autograd._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
 
 
 def capturing_data_dependent_sizes() -> contextlib.AbstractContextManager[None]:

@@ -13,6 +13,7 @@ from xla_backend.host import compile_graph
 from xla_backend.options import Options
 from xla_backend.pipeline import Decompositions, GraphPass, Pipeline
 from xla_backend.rewrites.floats import keeping_floats_dynamic
+from xla_backend.rewrites.one_hot import check_one_hot_classes
 from xla_backend.runtime import Runtime
 
 # XLA fuses and plans the whole partition in every mode, so they all mean the same here.
@@ -74,6 +75,7 @@ def _backend(pipeline_for: Callable[[torch.device], Pipeline]) -> Backend:
         # A forced operator must reach the partitioner whole.
         decompositions = keeping_floats_dynamic(pipeline.decompositions)
         table = {op: rule for op, rule in decompositions.items() if not matches_op(op, parsed.fallback_ops)}
+        check_one_hot_classes(module)
         return pipeline.trace(module, example_inputs, lambda graph: compile_graph(graph, pipeline, parsed), table)
 
     return xla

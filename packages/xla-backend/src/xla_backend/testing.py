@@ -26,7 +26,7 @@ def assert_matches_eager(
     """
     torch.compiler.reset()
     reset_stats()
-    chosen = {"strict": True} if options is None else dict(options)
+    chosen: dict[str, Any] = {"strict": True} if options is None else dict(options)
     compiled = torch.compile(function, backend=backend, dynamic=dynamic, options=chosen)
     for args in calls:
         actual, expected = _observe(compiled, args, device), _observe(function, args, "cpu")

@@ -1,6 +1,7 @@
 """Updating a graph's inputs: last, so that a failed check updates nothing, and in place where that is safe."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import fx
 
 from xla_backend._torch import foreach_copy_
 from xla_backend.counters import count_copy
-from xla_backend.nodes import is_mutation, is_scalar
+from xla_backend.nodes import is_mutation, is_scalar, value_of
 
 
 def schedule_write_backs(host: fx.GraphModule, updates: Sequence[fx.Node]) -> None:
@@ -18,15 +19,21 @@ def schedule_write_backs(host: fx.GraphModule, updates: Sequence[fx.Node]) -> No
     if not any(update.users for update in updates) and not any(map(is_mutation, set(graph.nodes) - set(updates))):
         for update in updates:
             graph.output_node().prepend(update)
-        if copies := [update for update in updates if "write_back" not in update.meta]:
-            _offer_in_place(host, copies, updates)
-            with graph.inserting_after(updates[-1]):
-                graph.call_function(_copy_back, ([copy.args[0] for copy in copies], [copy.args[1] for copy in copies]))
-            for copy in copies:
-                graph.erase_node(copy)
+        copies = [update for update in updates if "write_back" not in update.meta]
+        _offer_in_place(host, copies, updates)
+        # One batch for each device: torch_xla crashes on a list that mixes its tensors with others.
+        batches = defaultdict(list)
+        for copy in copies:
+            batches[value_of(copy.args[0]).device].append(copy.args[:2])
+        with graph.inserting_before(graph.output_node()):
+            for pairs in batches.values():
+                graph.call_function(_copy_back, tuple(map(list, zip(*pairs, strict=True))))
+        for copy in copies:
+            graph.erase_node(copy)
     for update in updates:
         if "write_back" in update.meta:
-            update.target, update.args = _write_part, (update.target, update.meta["write_back"], *update.args)
+            given: tuple[Any, ...] = (update.target, update.meta["write_back"], *update.args)
+            update.target, update.args = _write_part, given
 
 
 def _offer_in_place(host: fx.GraphModule, copies: Sequence[fx.Node], updates: Sequence[fx.Node]) -> None:

@@ -62,4 +62,7 @@ def aligned_copy(
         padded = torch.empty(span(shape, strides) + alignment, dtype=dtype, device=device)
         offset = next(n for n in range(alignment) if (padded.data_ptr() + n * dtype.itemsize) % alignment == 0)
         copy.set_(padded.untyped_storage(), offset, shape, strides)
+    if device.type == "cuda" and tensor.device.type == "cpu" and not tensor.ndim:
+        # This passes the number to a kernel, where a copy would make the host wait for the stream.
+        return copy.fill_(tensor.detach())
     return copy.copy_(tensor.detach())

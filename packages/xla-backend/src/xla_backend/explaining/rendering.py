@@ -88,7 +88,8 @@ def text(report: "Report") -> str:
 
 
 def page(report: "Report") -> str:
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(report.name)} on XLA</title>'
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    head += f"<title>{escape(report.name)} on XLA</title>"
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{fragment(report)}</body></html>\n'
 
 
@@ -122,12 +123,10 @@ def _picture(number: int, steps: "Sequence[Step]") -> str:
                 shapes.append(
                     f'<path d="M{_BOX_WIDTH + 1} {top + _BOX_HEIGHT // 2} c{bulge} 0 {bulge} -{rise} 0 -{rise}"/>'
                 )
-        where = (
-            f"{_count(sum(step.ops.values()), 'operator')} on XLA"
-            if step.kind == "partition"
-            else f"eager, on {step.device}"
-        )
-        detail = f"{where} \N{RIGHTWARDS ARROW} {step.outputs[0] if len(step.outputs) == 1 else _count(len(step.outputs), 'tensor')}"
+        ops = _count(sum(step.ops.values()), "operator")
+        where = f"{ops} on XLA" if step.kind == "partition" else f"eager, on {step.device}"
+        results = step.outputs[0] if len(step.outputs) == 1 else _count(len(step.outputs), "tensor")
+        detail = f"{where} \N{RIGHTWARDS ARROW} {results}"
         shapes.append(
             f'<g class="{step.kind}"><title>{escape(step.source)}</title>'
             f'<rect x="1" y="{top}" width="{_BOX_WIDTH}" height="{_BOX_HEIGHT}" rx="6"/>'
@@ -135,4 +134,5 @@ def _picture(number: int, steps: "Sequence[Step]") -> str:
             f'<text x="12" y="{top + 34}" font-size="12">{escape(detail[:70])}</text></g>'
         )
     width, height = _BOX_WIDTH + _MARGIN, 30 + len(steps) * _ROW
-    return f'<svg role="img" aria-label="Graph {number}" width="{width}" viewBox="0 0 {width} {height}">{"".join(shapes)}</svg>'
+    frame = f'role="img" aria-label="Graph {number}" width="{width}" viewBox="0 0 {width} {height}"'
+    return f"<svg {frame}>{''.join(shapes)}</svg>"

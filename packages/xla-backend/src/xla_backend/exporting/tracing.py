@@ -150,7 +150,7 @@ def _program(name: str, module: fx.GraphModule, values: list[Any]) -> tuple[Prog
 def _keep_only_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
     """Make the graph one from tensors to tensors, and return the constants that became its last inputs."""
     graph, constants = module.graph, {}
-    graph.output_node().args = ([node for node in graph.output_node().args[0] if tensors_in(node)],)
+    graph.output_node().args = ([node for node in tree_leaves(graph.output_node().args) if tensors_in(node)],)
     first_operation = next(node for node in graph.nodes if node.op != "placeholder")
     with graph.inserting_before(first_operation):
         for node in graph.find_nodes(op="get_attr"):

@@ -85,7 +85,7 @@ class Attention:
             product = lax.optimization_barrier(contract(self.ctx, keys, queries, -1, -1, batch=2)).swapaxes(2, 3)
         else:
             product = contract(self.ctx, queries, keys, -1, key_axis, batch=2)
-        return product.reshape(*by_query.shape[:-1], -1)
+        return jnp.reshape(product, (*by_query.shape[:-1], -1))
 
     def _forward_block(
         self, wants_log_total: bool, key: Array, value: Array, mask: Array | None, positions: Array, query: Array

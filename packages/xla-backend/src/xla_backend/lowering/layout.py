@@ -92,7 +92,7 @@ class Layouts:
         return self.restore(result, order) if order != identity and np.ndim(result) == rank else result
 
     def _vectorised(self, function: Callable[..., Any], operands: list[Any]) -> Any:
-        """XLA vectorises only the last dimension, so a large array with a short one, such as a 3x3 weight, goes flat."""
+        """XLA vectorises only the last dimension, so a large array with a short one, like a 3x3 weight, goes flat."""
         shapes = {operand.shape for operand in operands if isinstance(operand, Array) and operand.ndim}
         shape = shapes.pop() if self._flattens and len(shapes) == 1 else ()
         if math.prod(shape) < _MIN_FLATTENED or next(size for size in reversed(shape) if size > 1) >= _VECTOR_LANES:

@@ -18,7 +18,8 @@ def contract(ctx: Context, left: Array, right: Array, left_axis: int, right_axis
         left, right = cast(left, opmath(left.dtype)), cast(right, opmath(right.dtype))
     batched = tuple(range(batch))
     dims: Any = (((left_axis % left.ndim,), (right_axis % right.ndim,)), (batched, batched))
-    return lax.dot_general(left, right, dims, ctx.target.matmul_precision, opmath(left.dtype))
+    precision = ctx.target.matmul_precision if left.dtype.itemsize >= 4 else lax.Precision.DEFAULT
+    return lax.dot_general(left, right, dims, precision, opmath(left.dtype))
 
 
 def matmul(ctx: Context, left: Array, right: Array) -> Array:

@@ -6,6 +6,7 @@ from xla_backend.lowering.decompositions import decompositions, unwrap_linalg_ch
 from xla_backend.pipeline import Pipeline
 from xla_backend.pjrt.runtime import runtime_for
 from xla_backend.rewrites.attention import share_grouped_heads
+from xla_backend.rewrites.attention_dropout import ATTENTION_DECOMPOSITIONS
 from xla_backend.rewrites.updates import write_back_parts
 
 __all__ = ["pipeline"]
@@ -13,4 +14,4 @@ __all__ = ["pipeline"]
 
 def pipeline(device: torch.device) -> Pipeline:
     passes = (unwrap_linalg_checks, share_grouped_heads, write_back_parts)
-    return Pipeline(runtime_for(device), device, decompositions(), passes)
+    return Pipeline(runtime_for(device), device, {**decompositions(), **ATTENTION_DECOMPOSITIONS}, passes)

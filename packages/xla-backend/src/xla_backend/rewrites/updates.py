@@ -11,7 +11,7 @@ from xla_backend.rewrites.editing import Replacement
 
 aten = torch.ops.aten
 
-_VIEW_OF = {aten.select_scatter.default: aten.select.int, aten.slice_scatter.default: aten.slice.Tensor}
+_VIEW_OF: dict[Any, Any] = {aten.select_scatter.default: aten.select.int, aten.slice_scatter.default: aten.slice.Tensor}
 # Each one's in-place form, and the position of the values that it writes.
 _IN_PLACE = {
     aten.index_put.default: (aten.index_put_.default, 2),

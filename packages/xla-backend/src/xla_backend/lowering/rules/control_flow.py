@@ -59,7 +59,8 @@ def _scan(
         results, passed = call(ctx, body, [*values, *slices, *constants])
         return list(results[: len(carried)]), (list(results[len(carried) :]), passed)
 
-    last, (stacked, passed) = lax.scan(step, list(carried), list(inputs))
+    scan: Any = lax.scan
+    last, (stacked, passed) = scan(step, list(carried), list(inputs))
     ctx.check(passed)
     return [*last, *stacked]
 

@@ -35,7 +35,7 @@ def take_slices(ctx: Context, x: Array, dim: int, index: Array) -> Array:
         # Else the fused loop would work out the row number, and the row itself, again for each element.
         rows = lax.optimization_barrier(rows.reshape(-1)) if axis < x.ndim - 1 else rows.reshape(-1)
         source = lax.optimization_barrier(x.reshape(outer * length, -1))
-        taken = source.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        taken: Array = source.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return taken.reshape(*x.shape[:axis], index.size, *x.shape[axis + 1 :])
 
     return ctx.layouts.along(by_rows, x, dim) if ctx.on_cpu else jnp.take(x, index, dim, mode="clip")

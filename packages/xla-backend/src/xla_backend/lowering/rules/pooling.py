@@ -1,6 +1,7 @@
 """Max and average pooling, and their gradients."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -92,9 +93,9 @@ def _divisors(window: Window, extent: Sizes, counts_padding: bool, override: int
     return functools.reduce(np.multiply.outer, counts)[..., None]
 
 
-def _average(x: Array, window: Window, counts_padding: bool, override: int | None) -> Array:
+def _average(ctx: Context, x: Array, window: Window, counts_padding: bool, override: int | None) -> Array:
     x = widen(x)
-    if window.area <= _MAX_UNROLLED:
+    if ctx.on_cpu and window.area <= _MAX_UNROLLED:
         total = functools.reduce(operator.add, window.taps(x))
     else:
         size, stride = (1, *window.size, 1), (1, *window.stride, 1)
@@ -105,20 +106,20 @@ def _average(x: Array, window: Window, counts_padding: bool, override: int | Non
 
 def _avg_pool(rank: int, ctx: Context, x: Array, *args: Any) -> Array:
     window = _window(rank, ctx.shape, *args[:3])
-    return _from_channels_last(ctx, _average(_to_channels_last(ctx, x, rank), window, *args[4:]))
+    return _from_channels_last(ctx, _average(ctx, _to_channels_last(ctx, x, rank), window, *args[4:]))
 
 
 def _avg_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
     window = _window(rank, grad.shape, *args[:3])
-    _, pull_back = jax.vjp(lambda x: _average(x, window, *args[4:]), widen(_to_channels_last(ctx, x, rank)))
+    _, pull_back = jax.vjp(lambda x: _average(ctx, x, window, *args[4:]), widen(_to_channels_last(ctx, x, rank)))
     return _from_channels_last(ctx, pull_back(widen(_to_channels_last(ctx, grad, rank)))[0])
 
 
-for _rank in (2, 3):
-    for _name, _rule in {
-        f"max_pool{_rank}d_with_indices": _max_pool,
-        f"max_pool{_rank}d_with_indices_backward": _max_pool_backward,
-        f"avg_pool{_rank}d": _avg_pool,
-        f"avg_pool{_rank}d_backward": _avg_pool_backward,
-    }.items():
-        lowers(getattr(aten, _name).default)(functools.partial(_rule, _rank))
+_RULES: dict[str, Callable[..., Any]] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+}
+for (_name, _rule), _rank in itertools.product(_RULES.items(), (2, 3)):
+    lowers(getattr(aten, _name.format(_rank)).default)(functools.partial(_rule, _rank))
