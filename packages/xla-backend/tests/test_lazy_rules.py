@@ -126,6 +126,7 @@ def test_floats_wrap_into_small_integers():
 
 def test_gradients_that_torch_xla_lacks():
     matches(lambda x, y: F.kl_div(F.selu(x), y, reduction="batchmean", log_target=True), *trainable((2, 3), (2, 3)))
+    matches(lambda x: (x.std(), x.std(0), x.diag(), x.cross(x.t(), dim=0), F.selu(x * 2, True)), *trainable((3, 3)))
 
 
 def test_diagonals():

@@ -1,6 +1,7 @@
 """Every private torch_xla name that the backend uses, and the private torch names that only this runtime needs."""
 
 import contextlib
+import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -248,6 +249,31 @@ def decompose_before_autograd(*ops: OpOverload) -> None:
     for op, decomposition in get_decompositions(ops).items():
         if _Key.AutogradXLA not in op.py_kernels:
             op.py_impl(_Key.AutogradXLA)(decomposition)
+
+
+@contextlib.contextmanager
+def expanding_composites() -> Iterator[None]:
+    """For this trace, expand each composite operator that torch_xla has a kernel for, such as `selu` and `qr`.
+
+    The kernel hides torch's definition from autograd, which then gives the operator no gradient, without a word.
+    """
+    ops = [op for op in _shadowed_composites() if _Key.AutogradXLA not in op.py_kernels]
+    for op in ops:
+        op.py_impl(_Key.AutogradXLA)(op.decompose)
+    try:
+        yield
+    finally:
+        for op in ops:
+            del op.py_kernels[_Key.AutogradXLA]
+            op._dispatch_cache.clear()
+
+
+@functools.cache
+def _shadowed_composites() -> list[OpOverload]:
+    with_kernels = torch._C._dispatch_get_registrations_for_dispatch_key
+    shadowed = set(with_kernels("XLA")) & set(with_kernels("CompositeImplicitAutograd"))
+    names = (name.removeprefix("aten::").partition(".") for name in sorted(shadowed) if "::_" not in name)
+    return [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in names]
 
 
 def cut_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

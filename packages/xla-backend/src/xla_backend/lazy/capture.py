@@ -46,7 +46,8 @@ def trace_to_aten(
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             part.recompile()
-    return _torch.trace_to_aten(module, example_inputs, compile_graph, decompositions, _cut_saving_random_results)
+    with _torch_xla.expanding_composites():
+        return _torch.trace_to_aten(module, example_inputs, compile_graph, decompositions, _cut_saving_random_results)
 
 
 def _view_out_of_place(node: fx.Node) -> None:
@@ -98,28 +99,6 @@ def _on_the_cpu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return on_the_cpu
 
 
-def _selu(input: Tensor, inplace: bool = False) -> Any:
-    """torch_xla's kernel hides torch's definition from autograd, so its gradient would be zero."""
-    return (aten.elu_ if inplace else aten.elu).default(input, 1.6732632423543772, 1.0507009873554805)
-
-
-def _kl_div(
-    input: Tensor,
-    target: Tensor,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    log_target: bool = False,
-) -> Any:
-    """Likewise."""
-    if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-    loss = target.exp() * (target - input) if log_target else target.xlogy(target) - target * input
-    if reduction == "batchmean":
-        return loss.sum() / (input.shape[0] if input.ndim else 1)
-    return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
-
-
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -151,8 +130,6 @@ _SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     F.adaptive_avg_pool1d: _adaptive_avg_pool(F.adaptive_avg_pool1d, 1),
     F.adaptive_avg_pool2d: _adaptive_avg_pool(F.adaptive_avg_pool2d, 2),
     F.adaptive_avg_pool3d: _adaptive_avg_pool(F.adaptive_avg_pool3d, 3),
-    **dict.fromkeys((F.selu, torch.selu), _selu),
-    F.kl_div: _kl_div,
     torch.stft: _on_the_cpu(torch.stft),
     F.scaled_dot_product_attention: _attention,
 }

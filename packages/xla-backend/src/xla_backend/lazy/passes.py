@@ -86,15 +86,7 @@ def compute_outgoing_views(module: fx.GraphModule) -> None:
                 exit.replace_input_with(view, Replacement(exit, mode)(aten.clone.default, view))
 
 
-def write_cpu_state_apart(module: fx.GraphModule) -> None:
-    """One batched write-back to both CPU and xla tensors crashes the process."""
-    for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
-        if node.meta["val"].is_cpu:
-            node.meta["write_back"] = 1
-
-
 PASSES = (
-    write_cpu_state_apart,
     stride_from_bases,
     move_cpu_indices,
     skip_copies_of_constants,
