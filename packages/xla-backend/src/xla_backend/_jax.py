@@ -1,11 +1,13 @@
 """Every private jax and jaxlib name that the backend uses."""
 
 import contextlib
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config, lib, xla_bridge
 from jax._src.interpreters import mlir
 from jaxlib import _jax, lapack, xla_client
@@ -14,6 +16,8 @@ from jaxlib.mlir.dialects import stablehlo
 
 import_capsule: Any = _jax.dlpack_managed_tensor_to_buffer
 export_capsule: Any = _jax.buffer_to_dlpack_managed_tensor
+# jaxlib lets go of an exported array only here, some time after torch has.
+collect_garbage: Callable[[], None] = _jax.collect_garbage
 
 CAN_KEEP_DENORMALS = hasattr(xla_client.CompileOptions().executable_build_options.debug_options, "xla_cpu_ftz")
 
@@ -42,19 +46,64 @@ def make_cpu_client() -> Any:
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
 
 
-def make_cuda_client(index: int) -> Any | None:
-    """A client for one GPU, or None without JAX's CUDA plugin."""
+def make_cuda_client() -> Any | None:
+    """A client for every visible GPU, or None if JAX's CUDA plugin is missing or did not load."""
     xla_bridge._discover_and_register_pjrt_plugins()
     if not xla_client.pjrt_plugin_loaded("cuda"):
         return None
     if not xla_client.pjrt_plugin_initialized("cuda"):
         xla_client.initialize_pjrt_plugin("cuda")
-    return xla_client.make_c_api_client("cuda", cuda_client_options(index))
+    return xla_client.make_c_api_client("cuda", cuda_client_options())
 
 
-def cuda_client_options(index: int) -> dict[str, Any]:
+def cuda_client_options() -> dict[str, Any]:
     # XLA would reserve three quarters of the card. What the user has set for JAX comes second, and so wins.
-    return {"preallocate": False, **xla_client.generate_pjrt_gpu_plugin_options(), "visible_devices": [index]}
+    # `visible_devices` is left to the user too: the first client's list binds every later one in the process.
+    users = {**xla_client.generate_pjrt_gpu_plugin_options(), **xla_bridge._options_from_jax_configs("cuda")}
+    return {"preallocate": False, **users}
+
+
+def has_cuda_plugin() -> bool:
+    return lib.cuda_versions is not None
+
+
+def cudnn_version() -> int:
+    """As 91002 for 9.10.2, or 0 without the plugin."""
+    return int(lib.cuda_versions.cudnn_get_version()) if lib.cuda_versions else 0
+
+
+def cudnn_attention(
+    operands: Sequence[Any],
+    bias: Any | None,
+    saved: Sequence[Any] = (),
+    *,
+    scale: float,
+    causal: bool,
+    layout: str,
+    wants_log_total: bool = False,
+) -> list[Any]:
+    """Attention of query, key and value or, given the log-total, the output and its gradient as `saved`, theirs.
+
+    JAX's public function would start its global backends, only to ask them for the compute capability.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    absent = jax.numpy.zeros(0, operands[0].dtype)
+    options: dict[str, Any] = {
+        "scale": float(scale),
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (bias is not None, False),
+        "mask_type": fused.MaskType.CAUSAL if causal else fused.MaskType.NO_MASK,
+        "layout": fused.AttentionLayout[layout].value,
+        "sliding_window_length": None,
+        **({} if saved else {"is_training": wants_log_total}),
+    }
+    if "score_mod_jaxpr" in inspect.signature(fused._dot_product_attention_fwd_cuda_lowering).parameters:
+        options.update(score_mod_name=None, score_mod_jaxpr=None)
+    primitive = fused._dot_product_attention_bwd_p if saved else fused._dot_product_attention_fwd_p
+    # The six are the lengths, offsets and page tables of keys and queries.
+    return list(primitive.bind(*operands, absent if bias is None else bias, *[absent] * 6, *saved, **options))
 
 
 def cuda_compiler_flags() -> dict[str, Any]:
@@ -65,7 +114,7 @@ def alias_operands(module: Any, results: Mapping[int, int]) -> None:
     """Have each of these operands give its memory to a result. `donate_argnums` would pair them by shape alone."""
     if not results:
         return
-    main = ir.SymbolTable(module.operation)["main"]
+    main: Any = ir.SymbolTable(module.operation)["main"]
     with module.context:
         attributes = [dict[str, Any]() for _ in main.arguments]
         for operand, result in results.items():
@@ -73,21 +122,24 @@ def alias_operands(module: Any, results: Mapping[int, int]) -> None:
         main.arg_attrs = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 
-def _compile_options(flags: Mapping[str, Any]) -> Any:
+def _compile_options(device: Any, flags: Mapping[str, Any]) -> Any:
     options = xla_client.CompileOptions()
+    # Without this, XLA compiles for its client's first device.
+    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
     options.env_option_overrides = list(flags.items())
     return options
 
 
 def compile_module(device: Any, module: Any, flags: Mapping[str, Any]) -> Any:
-    return device.client.compile_and_load(module, xla_client.DeviceList((device,)), _compile_options(flags))
+    return device.client.compile_and_load(module, xla_client.DeviceList((device,)), _compile_options(device, flags))
 
 
 def load_executable(device: Any, data: bytes, flags: Mapping[str, Any]) -> Any:
     if b"lapack_" in data:
         # Lowering does this as a side effect, and a reloaded LAPACK call crashes without it.
-        lapack._lapack.initialize()
-    return device.client.deserialize_executable(data, xla_client.DeviceList((device,)), _compile_options(flags))
+        lapack._lapack.initialize()  # type: ignore[attr-defined]
+    options = _compile_options(device, flags)
+    return device.client.deserialize_executable(data, xla_client.DeviceList((device,)), options)
 
 
 def portable_bytecode(module: Any) -> bytes:

@@ -1,8 +1,11 @@
-"""Our own XLA client for each GPU, ordered against torch's streams without ever waiting on the host."""
+"""Our own XLA client for the GPUs, ordered against torch's streams without waiting on the host."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Mapping
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -11,7 +14,9 @@ from xla_transfer import Target
 
 from xla_backend import _jax
 from xla_backend._torch import assert_async, from_dlpack, to_dlpack
+from xla_backend.lowering.cudnn import supports_fused_attention
 from xla_backend.lowering.stablehlo import NARROW_FLOATS
+from xla_backend.runtime import RunEagerly
 
 # What XLA's GPU kernels assume of a parameter's address.
 _ALIGNMENT = 16
@@ -20,8 +25,11 @@ _LEGACY_STREAM = 1
 
 
 class CudaDevice:
+    """One GPU. Every call into XLA is under `torch.cuda.device`, since XLA leaves its own GPU as the current one."""
+
     is_asynchronous = True
 
+    _client: ClassVar[Any] = None
     _instances: ClassVar[dict[int, "CudaDevice"]] = {}
     _creating: ClassVar = threading.Lock()
 
@@ -29,65 +37,131 @@ class CudaDevice:
     def get(cls, index: int) -> "CudaDevice":
         with cls._creating:
             if index not in cls._instances:
-                client = _jax.make_cuda_client(index)
-                if client is None:
-                    extra = f"cuda{(torch.version.cuda or '13').partition('.')[0]}"
-                    raise ImportError(
-                        f"Running CUDA tensors on XLA needs JAX's CUDA plugin, which the {extra} extra of xla-backend "
-                        f'installs. To add it now: pip install "jax[{extra}]=={jax.__version__}"'
-                    )
-                cls._instances[index] = cls(index, client.local_devices()[0])
+                with torch.cuda.device(index):
+                    cls._client = cls._client or _make_client()
+                    cls._instances[index] = cls(index, _find(cls._client, index))
         return cls._instances[index]
 
     def __init__(self, index: int, handle: Any) -> None:
         self.handle = handle
         self.flags: Mapping[str, Any] = _jax.cuda_compiler_flags()
-        self._index = index
-        self._ready_stream = handle.get_stream_for_external_ready_events()
-        self._reading_streams: set[torch.cuda.Stream] = set()
         # A borrowed operand carries no ordering of its own: it may be kept, and written to, for many calls.
         self.importer: Target[Any] = Target(
-            from_dlpack=lambda tensor: _jax.import_capsule(to_dlpack(tensor), handle, None),
-            devices=("cuda",),
-            alignment=_ALIGNMENT,
-            as_integers=NARROW_FLOATS,
+            from_dlpack=self._borrow, devices=("cuda",), alignment=_ALIGNMENT, as_integers=NARROW_FLOATS
         )
+        self._index = index
+        self._ready = torch.cuda.ExternalStream(handle.get_stream_for_external_ready_events(), index)
+        self._streams = {torch.cuda.default_stream(index)}
+        # Results that torch has let go of, but may have queued work on. XLA would reuse their memory at once.
+        self._dropped: deque[Any] = deque()
+        self._launching = threading.Lock()
+        self._compiles = 0
 
     @functools.cached_property
     def description(self) -> str:
-        return f"{self.handle.device_kind} {self.handle.compute_capability} {self.handle.client.platform_version}"
+        card = f"cuda:{self._index} {self.handle.device_kind} {self.handle.compute_capability}"
+        return f"{card} {self.handle.client.platform_version} cuDNN {_jax.cudnn_version()}"
+
+    @functools.cached_property
+    def has_fused_attention(self) -> bool:
+        return supports_fused_attention(self.handle.compute_capability, _jax.cudnn_version())
 
     def require_usable(self) -> None:
-        """torch itself refuses CUDA in a forked child."""
+        if torch.cuda.is_current_stream_capturing():
+            raise RunEagerly("torch is capturing a CUDA graph, which cannot hold work on XLA's stream")
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """XLA tunes kernels on the card while it compiles, in memory from the same pool as results."""
+        with self._launching:
+            self._compiles += 1
+        try:
+            with torch.cuda.device(self._index):
+                yield
+        except jax.errors.JaxRuntimeError as error:
+            raise _as_torch_error(error) from error
+        finally:
+            with self._launching:
+                self._compiles -= 1
 
     def import_now(self, tensor: torch.Tensor) -> Any:
-        # A freed result goes back to XLA's allocator at once, so XLA also waits for every stream that was given one.
-        streams = {torch.cuda.current_stream(self._index), *self._reading_streams}
-        ready = torch.cuda.ExternalStream(self._ready_stream, self._index)
-        for stream in streams:
-            ready.wait_stream(stream)
-        return _jax.import_capsule(to_dlpack(tensor), self.handle, self._ready_stream)
+        """Left to `execute`, which orders and launches under one lock."""
+        return tensor
 
     def execute(self, loaded: Any, operands: list[Any]) -> list[list[Any]]:
-        try:
-            return loaded.execute_sharded(operands).disassemble_into_single_device_arrays()  # type: ignore[no-any-return]
-        except jax.errors.JaxRuntimeError as error:
-            raise _as_torch_error(error) from error
+        self.require_usable()
+        with self._launching, torch.cuda.device(self._index):
+            try:
+                return self._launch(loaded, operands)
+            except torch.OutOfMemoryError:
+                # What XLA lacks may be lying unused in torch's cache.
+                torch.cuda.empty_cache()
+            return self._launch(loaded, operands)
 
     def export(self, result: Any) -> torch.Tensor:
-        stream = torch.cuda.current_stream(self._index)
-        self._reading_streams.add(stream)
-        try:
-            return from_dlpack(_jax.export_capsule(result, stream.cuda_stream or _LEGACY_STREAM))
-        except jax.errors.JaxRuntimeError as error:
-            raise _as_torch_error(error) from error
+        with torch.cuda.device(self._index):
+            return self._export(result, torch.cuda.current_stream(self._index))
 
     def verify(self, passed: Any) -> None:
-        # Exporting this also holds torch's stream until XLA has read the inputs, which torch may then free.
-        assert_async(self.export(passed), "an index, a divisor or another value failed its operator's check")
+        assert_async(passed, "an index, a divisor or another value failed its operator's check")
+
+    def _borrow(self, tensor: torch.Tensor) -> Any:
+        with torch.cuda.device(self._index):
+            return _jax.import_capsule(to_dlpack(tensor), self.handle, None)
+
+    def _launch(self, loaded: Any, operands: list[Any]) -> list[list[Any]]:
+        stream = torch.cuda.current_stream(self._index)
+        self._streams.add(stream)
+        dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        # `record_stream` does nothing for XLA's memory, so any stream that we know of may be reading those.
+        for earlier in self._streams:
+            self._ready.wait_stream(earlier)
+        # XLA waits for all of its operands before it starts, even for one that the program does not read.
+        fence = _jax.import_capsule(to_dlpack(operands[-1]), self.handle, self._ready.cuda_stream)
+        if not self._compiles:
+            # Only this execution can take their memory before XLA's stream has passed the fence.
+            dropped.clear()
+            _jax.collect_garbage()
+        try:
+            results = loaded.execute_sharded([*operands[:-1], fence]).disassemble_into_single_device_arrays()
+            # This reports a failed launch. It also holds torch's stream until XLA has read the inputs.
+            results[-1] = [self._export(results[-1][0], stream)]
+        except jax.errors.JaxRuntimeError as error:
+            # XLA may not have reached the fence, and memory has been freed on the strength of it.
+            self._ready.synchronize()
+            raise _as_torch_error(error) from error
+        return results  # type: ignore[no-any-return]
+
+    def _export(self, result: Any, stream: torch.cuda.Stream) -> torch.Tensor:
+        tensor = from_dlpack(_jax.export_capsule(result, stream.cuda_stream or _LEGACY_STREAM))
+        weakref.finalize(tensor.untyped_storage(), self._dropped.append, result)
+        return tensor
+
+
+def _make_client() -> Any:
+    if client := _jax.make_cuda_client():
+        return client
+    extra = f"cuda{(torch.version.cuda or '13').partition('.')[0]}"
+    state = "is installed but did not load (JAX has logged why)" if _jax.has_cuda_plugin() else "is not installed"
+    raise ImportError(
+        f"Running CUDA tensors on XLA needs JAX's CUDA plugin, which {state}. It comes with xla-backend[{extra}]. "
+        f'To add the matching one now: pip install "jax[{extra}]=={jax.__version__}"'
+    )
+
+
+def _find(client: Any, index: int) -> Any:
+    """XLA's hardware id is CUDA's ordinal, as torch's index is, and the one that DLPack reports."""
+    handles = {handle.local_hardware_id: handle for handle in client.local_devices()}
+    if index not in handles:
+        visible = ", ".join(f"cuda:{ordinal}" for ordinal in handles)
+        raise RuntimeError(
+            f"The tensors are on cuda:{index}, but XLA sees only {visible}. Add it to JAX's jax_cuda_visible_devices."
+        )
+    return handles[index]
 
 
 def _as_torch_error(error: Exception) -> Exception:
-    if "RESOURCE_EXHAUSTED" in str(error):
-        return torch.OutOfMemoryError(f"XLA ran out of GPU memory. torch.cuda.empty_cache() may free some. {error}")
+    # The same status also stands for a kernel that wants too much shared memory, which no retry cures.
+    if "RESOURCE_EXHAUSTED" in str(error) and "shared memory" not in str(error).lower():
+        return torch.OutOfMemoryError(f"XLA ran out of GPU memory. {error}")
     return RuntimeError(str(error))

@@ -24,9 +24,9 @@ class Device(Protocol):
     def execute(self, loaded: Any, operands: list[Any]) -> list[list[Any]]: ...
 
     def import_now(self, tensor: torch.Tensor) -> Any:
-        """An operand that is ready only once all of torch's earlier work is done."""
+        """The last operand of `execute`, which is ready only once all of torch's earlier work is done."""
 
     def export(self, result: Any) -> torch.Tensor: ...
 
     def verify(self, passed: Any) -> None:
-        """Fail the call, now or on the device, unless this scalar is true."""
+        """Fail the call, now or on the device, unless this last result of `execute` is true."""

@@ -1,25 +1,29 @@
 """The `Runtime` protocol on a PJRT client."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-import jaxlib
+import jaxlib.version
 import torch
 from torch import fx
 
 from xla_backend import _jax
 from xla_backend.lowering import interpreter
 from xla_backend.lowering.context import Target
+from xla_backend.lowering.cudnn import CudaTarget, has_attention
 from xla_backend.lowering.stablehlo import Convention, emit_stablehlo, trace_program
 from xla_backend.pjrt.cpu import CpuDevice
 from xla_backend.pjrt.cuda import CudaDevice
 from xla_backend.pjrt.device import Device
 from xla_backend.pjrt.executable import PjrtExecutable
 from xla_backend.pjrt.workspace import workspace_flags
-from xla_backend.runtime import Executable, Program
+from xla_backend.runtime import Executable, Program, RunEagerly
+
+log = logging.getLogger(__name__)
 
 # With excess precision XLA would skip the rounding in `x.half().float()`.
 _FLAGS = {"xla_allow_excess_precision": False}
@@ -43,7 +47,7 @@ class PjrtRuntime:
         self._device.require_usable()
         # A user's rule can call anything, so only what it emits identifies it.
         emitted = self._lower(program)[1] if interpreter.uses_user_rules(program.module) else ""
-        versions = f"{jax.__version__} {jaxlib.__version__} {self._device.description}"
+        versions = f"{jax.__version__} {jaxlib.version.__version__} {self._device.description}"
         return f"{versions} {os.environ.get('XLA_FLAGS', '')} {self._convention(program).in_place} {emitted}"
 
     def serialize(self, executable: Executable) -> bytes:
@@ -84,9 +88,36 @@ class PjrtRuntime:
 
 
 class CudaRuntime(PjrtRuntime):
+    _device: CudaDevice
+
     def variant(self, tensors: Sequence[torch.Tensor]) -> Hashable:
-        return Target.for_cuda()
+        return CudaTarget.current(self._device.has_fused_attention)
+
+    def compile(self, program: Program) -> Executable:
+        try:
+            with self._device.compiling():
+                return super().compile(program)
+        except (RunEagerly, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            target = program.variant
+            if not (isinstance(target, CudaTarget) and target.fuses_attention and has_attention(program.module)):
+                raise
+            log.warning("%s did not compile with cuDNN's attention, so it is tried without: %s", program.name, error)
+            return self.compile(
+                dataclasses.replace(program, variant=dataclasses.replace(target, fuses_attention=False))
+            )
+
+    def deserialize(self, program: Program, data: bytes) -> Executable:
+        with self._device.compiling():
+            return super().deserialize(program, data)
+
+    def _flags(self, program: Program) -> dict[str, Any]:
+        is_deterministic = isinstance(program.variant, CudaTarget) and program.variant.is_deterministic
+        return {**({"xla_gpu_deterministic_ops": True} if is_deterministic else {}), **super()._flags(program)}
 
 
 def runtime_for(device: torch.device) -> PjrtRuntime:
-    return CudaRuntime(CudaDevice.get(device.index)) if device.type == "cuda" else PjrtRuntime(CpuDevice.get())
+    if device.type != "cuda":
+        return PjrtRuntime(CpuDevice.get())
+    return CudaRuntime(CudaDevice.get(torch.cuda.current_device() if device.index is None else device.index))

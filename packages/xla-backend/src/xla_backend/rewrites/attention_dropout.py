@@ -92,7 +92,7 @@ def _weights(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 def _drop(weights: Tensor, kept: Tensor, given: dict[str, Any]) -> Tensor:
-    chance = given["dropout_p"]
+    chance: float = given["dropout_p"]
     return weights * kept * (0.0 if chance == 1 else 1 / (1 - chance)) if chance else weights
 
 

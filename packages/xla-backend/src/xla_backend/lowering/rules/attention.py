@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from torch import fx
 
 from xla_backend.lowering.attention import Attention
 from xla_backend.lowering.context import Context
+from xla_backend.lowering.cudnn import fused_backward, fused_forward
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import aten
 from xla_backend.nodes import arguments, tensors_in, value_of
@@ -21,7 +23,7 @@ _CUDA_FLASH = (
 
 def _refuse(node: fx.Node) -> str | None:
     given = arguments(node)
-    # Nothing could keep XLA's forward pass and eager's backward pass from drawing different masks.
+    # Where it can, `attention_dropout` has spelled out the first two cases while tracing.
     if given["dropout_p"] or given.get("return_debug_mask"):
         return "a fused kernel's dropout mask is known only to that kernel"
     if given.get("grad_input_mask", [False])[-1]:
@@ -55,10 +57,13 @@ def _attention(ctx: Context, given: dict[str, Any]) -> Attention | None:
 def _forward(ctx: Context, *args: Any, **kwargs: Any) -> list[Any]:
     attention, expected = _attention(ctx, _named(ctx, args, kwargs)), value_of(ctx.node)
     wants_log_total = ctx.wants(1) and bool(expected[1].numel())
-    output, log_total = attention.forward(wants_log_total) if attention else (0, 0)
+    output, log_total = (
+        fused_forward(attention, wants_log_total) or attention.forward(wants_log_total) if attention else (0, 0)
+    )
     if isinstance(log_total, Array):
-        # One CUDA kernel pads this to a multiple of 32.
-        log_total = jnp.pad(log_total[..., 0], ((0, 0), (0, 0), (0, expected[1].shape[2] - log_total.shape[2])))
+        # One CUDA kernel pads this to a multiple of 32, with a total that leaves those rows no weight.
+        padding = ((0, 0), (0, 0), (0, expected[1].shape[2] - log_total.shape[2]))
+        log_total = jnp.pad(log_total[..., 0], padding, constant_values=np.inf)
     # The rest are sizes, and the state of a dropout that does not happen.
     return [output, log_total, *(value if isinstance(value, int | None) else 0 for value in expected[2:])]
 
@@ -74,5 +79,6 @@ def _backward(ctx: Context, grad: Array, *args: Any, **kwargs: Any) -> list[Any]
     given = _named(ctx, (grad, *args), kwargs)
     attention = _attention(ctx, given)
     log_total = given["logsumexp"].reshape(given["logsumexp"].shape[:3])[:, :, : grad.shape[2]]
-    grads = attention.backward(grad, given["out"], log_total) if attention else [0, 0, 0]
+    saved = (grad, given["out"], log_total)
+    grads = fused_backward(attention, *saved) or attention.backward(*saved) if attention else [0, 0, 0]
     return [*grads, None][: len(value_of(ctx.node))]
