@@ -41,7 +41,7 @@ alone="most_of_the_card or out_of_memory or waits_neither"
 
 check cuda 150 "${pytest[@]}" "$tests/test_cuda.py" -k "not ($alone) and not attention" &
 check attention 150 "${pytest[@]}" "$tests/test_cuda.py" -k attention &
-for file in $(grep -l '^DEVICES = ' "$tests"/test_*.py); do
+for file in $(grep -lE 'def test_\w+\((.*, )?device[,)]' "$tests"/test_*.py); do
     check "$(basename "$file" .py)" 150 "${pytest[@]}" "$file" -k cuda &
 done
 check sweep 150 tests.opsweep --device cuda --samples 2 --every 16 &
