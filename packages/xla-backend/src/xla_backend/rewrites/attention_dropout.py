@@ -101,7 +101,7 @@ def _for_each_head(grouped: Tensor, query: Tensor) -> Tensor:
 
 
 def _over_groups(grad: Tensor, grouped: Tensor) -> Tensor:
-    return grad.unflatten(1, (grouped.shape[1], -1)).sum(2)
+    return torch.unflatten(grad, 1, (grouped.shape[1], -1)).sum(2)
 
 
 ATTENTION_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
