@@ -87,3 +87,41 @@ def test_bfloat16_is_as_close_to_float32_as_eager_is():
         assert actual.dtype == torch.bfloat16
         truth = main_output(exact, inputs)
         assert relative_error(actual, truth) < 1.5 * relative_error(main_output(model, inputs), truth)
+
+
+def test_generate_with_a_static_cache_gives_eagers_tokens_from_one_decode_executable():
+    model = MODELS["smollm2"][0]()
+    prompt = transformers.AutoTokenizer.from_pretrained(SMOL)("The three laws of robotics are", return_tensors="pt")
+
+    def generate(**options):
+        torch.manual_seed(0)
+        return model.generate(**prompt, max_new_tokens=24, min_new_tokens=24, cache_implementation="static", **options)
+
+    expected = generate(do_sample=False), generate(do_sample=True)
+    torch.compiler.reset()
+    xla_backend.reset_stats()
+    model.forward = torch.compile(model.forward, backend="xla", options={"strict": True})
+    torch.testing.assert_close((generate(do_sample=False), generate(do_sample=True)), expected)
+    assert (xla_backend.stats().compiles, xla_backend.stats().executions) == (2, 48)
+
+
+def test_the_trainer_fine_tunes_as_it_does_in_eager(tmp_path):
+    def losses(backend=None):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            "distilbert/distilbert-base-uncased", dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0
+        )
+        rows = [{"input_ids": tokens()[0], "labels": index % 2} for index in range(8)]
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=5, logging_steps=1, save_strategy="no", use_cpu=True, report_to=[]
+        )
+        if backend:
+            model.compile(backend=backend)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history[:-1]]
+
+    torch.compiler.reset()
+    xla_backend.reset_stats()
+    torch.testing.assert_close(losses("xla"), losses(), rtol=1e-3, atol=1e-3)
+    assert (xla_backend.stats().executions, xla_backend.stats().fallback_ops) == (10, {})

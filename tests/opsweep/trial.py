@@ -68,6 +68,8 @@ def _blame(expected: Expected, sweep: Sweep, verdict: Verdict, problem: str) -> 
     """A fault is ours unless `aot_eager`, which only traces, fails on the case too."""
     case, _ = expected
     try:
+        if verdict is Verdict.RAISES and sweep.device == "xla":
+            _compiled([case], sweep, "aot_eager", "xla")
         (seen,) = _compiled([case], sweep, "aot_eager", reference_device(sweep))
     except Exception as error:
         return Outcome(Verdict.LEFT_OUT, (f"aot_eager raises {type(error).__name__}",))

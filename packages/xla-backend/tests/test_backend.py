@@ -159,5 +159,5 @@ def test_a_vendor_brings_decompositions_and_passes():
     seen = []
     decompositions = {aten.silu.default: lambda x: x / (1 + (-x).exp())}
     backend = xla_backend.make_backend(Recording(), decompositions=decompositions, passes=[negative_for_neg])
-    assert_matches_eager(torch.nn.functional.silu, calls(2, 2), backend=backend)
+    assert_matches_eager(lambda x: torch.nn.functional.silu(x), calls(2, 2), backend=backend)
     assert seen == [aten.negative.default, aten.exp.default, aten.add.Tensor, aten.div.Tensor]

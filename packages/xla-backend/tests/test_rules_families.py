@@ -1,8 +1,11 @@
 """Operators and arguments that torch's operator database lacks, or that a slice of it would miss."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+import xla_backend
 from torch import linalg, nn
 from xla_backend.testing import assert_matches_eager
 
@@ -99,15 +102,17 @@ def test_losses_and_norms():
     ],
 )
 def test_recurrent_layers(kind, options, trains):
-    layer = kind(3, 4, **options)
-    names = [name for name, _ in layer.named_parameters()]
-
-    def run(x, *weights):
-        return torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), x)
-
-    weights = [weight.detach().requires_grad_(trains) for weight in layer.parameters()]
-    with torch._dynamo.config.patch(allow_rnn=True):
-        assert_matches_eager(run, [[torch.randn(3, 2, 3), *weights]])
+    layer = kind(3, 4, **options).requires_grad_(trains)
+    twin = copy.deepcopy(layer)
+    compiled = torch.compile(lambda x: twin(x), backend="xla", options={"strict": True})
+    for x in torch.randn(2, 3, 2, 3):
+        with torch._dynamo.config.patch(allow_rnn=True):
+            actual, expected = compiled(x), layer(x)
+        torch.testing.assert_close(actual, expected)
+        if trains:
+            (actual[0].square().sum() + expected[0].square().sum()).backward()
+    torch.testing.assert_close([p.grad for p in twin.parameters()], [p.grad for p in layer.parameters()])
+    assert xla_backend.stats().executions == (4 if trains else 2)
 
 
 def test_int8_products():

@@ -1,6 +1,7 @@
 """How tensors cross into XLA and back: every way that a borrowed buffer could be stale, misread or misused."""
 
 import io
+import weakref
 
 import numpy as np
 import pytest
@@ -90,14 +91,18 @@ def test_weights_mapped_from_a_checkpoint_are_copied_once(tmp_path):
     assert xla_backend.stats().bytes_copied == 0
 
 
-def test_borrowed_weights_can_still_be_swapped():
-    layer, x = torch.nn.Linear(4, 4).requires_grad_(False), torch.randn(2, 4)
-    step = compiled(layer)
-    for _ in range(3):
-        step(x)
-    torch._dynamo.reset()  # Its guards hold weak references of their own.
-    torch.utils.swap_tensors(layer.weight, torch.nn.Parameter(torch.randn(4, 4), requires_grad=False))
-    torch.testing.assert_close(step(x), layer(x))
+def test_borrowing_a_weight_takes_no_reference_that_would_stop_a_swap():
+    def references(backend):
+        weight, step = (
+            torch.nn.Parameter(torch.randn(4), requires_grad=False),
+            torch.compile(torch.sin, backend=backend),
+        )
+        for _ in range(3):
+            step(weight)
+        return weakref.getweakrefcount(weight), weight._use_count()
+
+    assert references("xla") == references("aot_eager")
+    assert xla_backend.stats().executions == 3
 
 
 def test_a_result_behaves_as_any_tensor_but_cannot_grow():

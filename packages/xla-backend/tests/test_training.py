@@ -22,7 +22,7 @@ def cnn():
     layers = nn.Conv2d(2, 6, 3), nn.BatchNorm2d(6), nn.SiLU(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(24, 4)
     return nn.Sequential(*layers), lambda: (
         (images := torch.randn(16, 2, 6, 6)),
-        images[:, 0, 2:4, 2:4].flatten(1).argmax(1),
+        F.avg_pool2d(images[:, 0, 1:5, 1:5], 2).flatten(1).argmax(1),
     )
 
 
@@ -70,7 +70,10 @@ def test_the_loss_follows_eager_for_200_steps(build, device):
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize(("kind", "options"), [("SGD", {"momentum": 0.9}), ("Adam", {"amsgrad": True}), ("AdamW", {})])
-def test_a_schedule_costs_no_compiles(kind, options, foreach):
+def test_a_schedule_costs_no_compiles(kind, options, foreach, request):
+    if kind == "SGD" and torch.__version__ < "2.10":
+        request.applymarker(pytest.mark.xfail(reason="Dynamo traces again for each value of `alpha`"))
+
     def run(model, compiler, *chunks):
         optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.01, foreach=foreach, **options)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)

@@ -26,6 +26,6 @@ def _require_matching_versions(torch_version: str, torch_xla_version: str) -> No
     if torch_version.split(".")[:2] != wanted:
         raise RuntimeError(
             f"torch_xla {torch_xla_version} works only with torch {'.'.join(wanted)}, "
-            f"but this is torch {torch_version}. Install xla-backend[torch-xla] for a matching pair, "
+            f"but this is torch {torch_version}. Install a matching pair, such as torch 2.9 and torch_xla 2.9, "
             "or use cpu or cuda tensors, which need no torch_xla."
         )

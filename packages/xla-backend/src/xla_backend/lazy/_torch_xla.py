@@ -248,7 +248,13 @@ def decompose_before_autograd(*ops: OpOverload) -> None:
     """While a graph is traced, use torch's decompositions in place of torch_xla's autograd kernels."""
     for op, decomposition in get_decompositions(ops).items():
         if _Key.AutogradXLA not in op.py_kernels:
-            op.py_impl(_Key.AutogradXLA)(decomposition)
+            op.py_impl(_Key.AutogradXLA)(functools.partial(_with_plain_statistics, decomposition))
+
+
+def _with_plain_statistics(norm: Callable[..., Sequence[Tensor]], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """As in eager, a norm's saved statistics carry no gradient."""
+    result, *statistics = norm(*args, **kwargs)
+    return result, *(statistic.detach() for statistic in statistics)
 
 
 @contextlib.contextmanager

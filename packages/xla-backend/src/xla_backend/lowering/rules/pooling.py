@@ -37,9 +37,9 @@ def _window(rank: int, shape: Sizes, size: Sizes, stride: Sizes, padding: Sizes,
     return Window(*sizes, tuple(shape[-rank:]))  # type: ignore[call-arg]
 
 
-def _reduce(x: Any, fill: Any, combine: Callable[[Any, Any], Any], window: Window) -> Any:
+def _reduce(ctx: Context, x: Any, fill: Any, combine: Callable[[Any, Any], Any], window: Window) -> Any:
     """Fold each window of a tuple of arrays."""
-    if window.area <= _MAX_UNROLLED:
+    if ctx.on_cpu and window.area <= _MAX_UNROLLED:
         return functools.reduce(combine, zip(*map(window.taps, x, fill), strict=True))
     margins = [(0, 0), *window.margins(x[0].shape[1:-1]), (0, 0)]
     size, stride, dilation = ((1, *values, 1) for values in (window.size, window.stride, window.dilation))
@@ -61,10 +61,10 @@ def _larger(best: tuple[Array, Array], candidate: tuple[Array, Array]) -> tuple[
 def _max_pool(rank: int, ctx: Context, x: Array, *args: Any) -> list[Array | None]:
     window, x = _window(rank, ctx.shape, *args[:4]), _to_channels_last(ctx, x, rank)
     if not ctx.wants(1):
-        (values,) = _reduce((x,), (lowest(x.dtype),), lambda a, b: (lax.max(a[0], b[0]),), window)
+        (values,) = _reduce(ctx, (x,), (lowest(x.dtype),), lambda a, b: (lax.max(a[0], b[0]),), window)
         return [_from_channels_last(ctx, values), None]
     positions = jnp.broadcast_to(_flat_positions(x.shape[1:-1]), x.shape)
-    return [_from_channels_last(ctx, y) for y in _reduce((x, positions), (lowest(x.dtype), -1), _larger, window)]
+    return [_from_channels_last(ctx, y) for y in _reduce(ctx, (x, positions), (lowest(x.dtype), -1), _larger, window)]
 
 
 def _max_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:

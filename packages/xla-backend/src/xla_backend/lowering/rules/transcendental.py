@@ -17,7 +17,14 @@ elementwise(aten.exp2.default)(lambda x: jnp.power(2, x))
 elementwise(aten.log2.default)(jnp.log2)
 elementwise(aten.log10.default)(jnp.log10)
 elementwise(aten.hypot.default)(jnp.hypot)
-elementwise(aten.erfinv.default)(lax.erf_inv)
+
+
+@elementwise(aten.erfinv.default)
+def _erfinv(x: Array) -> Array:
+    """XLA's is a few digits short in the tails, where one step of Newton's method restores them."""
+    rough = lax.erf_inv(abs(x))
+    refined = rough + (lax.erfc(rough) - (1 - abs(x))) * (math.sqrt(math.pi) / 2) * lax.exp(rough * rough)
+    return jnp.copysign(jnp.where((abs(x) > 0.5) & (abs(x) < 1), refined, rough), x)
 
 
 def _atan2(y: Array, x: Array) -> Array:
