@@ -19,7 +19,8 @@ from benchmarks.report import print_report, summary
 from benchmarks.results import Outcome, Results, failures
 from benchmarks.workloads import WORKLOADS
 
-WORKLOAD_HELP = f"""of {", ".join(WORKLOADS)} (the default), or of {", ".join(ARCHITECTURES)}
+WORKLOAD_HELP = f"""of {", ".join(WORKLOADS)} (the default), generate, generate-bf16, or of
+{", ".join(ARCHITECTURES)}
 with -small or -large, and then perhaps -bf16. Patterns such as '*-small' work too."""
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.generation import GENERATION
 from benchmarks.workloads import WORKLOADS, Apply, Inference, Workload, normal, text_model, tokens, vision_model
 
 
@@ -129,4 +130,4 @@ VARIED = {
     f"{name}-{size}{half}": builder(name, size, half)
     for name, size, half in product(ARCHITECTURES, ("small", "large"), ("", "-bf16"))
 }
-CATALOGUE = WORKLOADS | VARIED
+CATALOGUE = WORKLOADS | GENERATION | VARIED

@@ -102,6 +102,11 @@ def test_a_wrong_option_lists_the_valid_ones(options):
         torch.compile(torch.sin, backend="xla", options=options)(torch.ones(2))
 
 
+def test_a_misspelt_operator_is_an_error():
+    with pytest.raises(Exception, match=r"'aten\.sine', which is no operator"):
+        torch.compile(torch.sin, backend="xla", options={"fallback_ops": ["cond", "aten.sine"]})(torch.ones(2))
+
+
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
 def test_modes_are_accepted(mode):
     torch.testing.assert_close(torch.compile(torch.sin, backend="xla", mode=mode)(torch.ones(2)), torch.ones(2).sin())

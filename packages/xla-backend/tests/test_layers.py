@@ -30,7 +30,7 @@ def test_linear_layers_with_a_norm_between(rows):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.complex64])
 @pytest.mark.parametrize("rows", [1, 5])
 def test_products_of_small_integers_are_exact_in_every_dtype(dtype, rows):
-    calls = [[torch.randint(-1, 2, shape).to(dtype) for shape in ((rows, 200), (180, 200))] for _ in range(2)]
+    calls = [[torch.randint(-1, 2, shape).to(dtype) for shape in ((rows, 192), (180, 192))] for _ in range(2)]
     assert_matches_eager(lambda x, w: (x @ w.t(), x @ w.t().contiguous(), w @ x[0]), calls, rtol=0, atol=0)
 
 
@@ -151,6 +151,28 @@ def test_attention_on_keys_that_the_model_repeats(dynamic):
         return F.scaled_dot_product_attention(query, key, value)
 
     check(attend, (2, 6, 3, 8), (2, 2, 7, 8), (2, 2, 7, 8), dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, at, row: x.index_copy_(2, at, row),
+        lambda x, at, row: x.__setitem__((slice(None), slice(None), at), row),
+    ],
+)
+def test_decoding_reads_the_row_just_written_and_not_the_one_replaced(write):
+    def decode(query, key, value, keys, values, position):
+        write(keys, position, key)
+        write(values, position, value)
+        return F.scaled_dot_product_attention(
+            query, keys, values, (torch.arange(300) <= position)[None], enable_gqa=True
+        )
+
+    def arguments(position, replaced):
+        caches = [torch.randn(2, 2, 300, 8).index_fill(2, torch.tensor(position), replaced) for _ in range(2)]
+        return [*(torch.randn(2, heads, 1, 8) for heads in (6, 2, 2)), *caches, torch.tensor([position])]
+
+    assert_matches_eager(decode, [arguments(0, 5.0), arguments(299, 5.0), arguments(7, torch.nan)])
 
 
 def test_elementwise_work_on_a_short_last_dimension():

@@ -70,6 +70,21 @@ def lazy_module(attributes: torch.nn.Module | dict[str, Any], graph: fx.Graph) -
     return _LazyGraphModule(attributes, graph)
 
 
+def generated_forward(module: fx.GraphModule) -> Callable[..., Any]:
+    """The module's code as it stands now, as a function that skips the overhead of calling a module."""
+    module.recompile()
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
+
+
+def is_operator_name(name: str) -> bool:
+    """Whether "sin", "aten.sin", "aten::sin" or "aten.sin.default" names an operator that is registered."""
+    parts = name.replace("::", ".").split(".")
+    known = (registered.partition(".")[0].split("::") for registered in torch._C._dispatch_get_all_op_names())
+    higher_order = (["higher_order", op] for op in torch._ops._higher_order_ops)
+    return any(parts[:2] == op or parts[0] == op[1] for op in (*known, *higher_order))
+
+
 def fake_tensor(
     shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
@@ -83,7 +98,8 @@ def fake_tensor(
 
 def static_fake_mode() -> FakeTensorMode:
     """One that can still give a data-dependent size a symbol."""
-    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    mode: FakeTensorMode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    return mode
 
 
 def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:

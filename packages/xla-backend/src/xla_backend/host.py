@@ -9,7 +9,7 @@ from torch import fx
 from xla_fallback import Dispatcher
 from xla_partition import Refusal, op_name
 
-from xla_backend._torch import is_profiling
+from xla_backend._torch import generated_forward, is_profiling
 from xla_backend.counters import count_copy, count_fallback
 from xla_backend.errors import FallbackError
 from xla_backend.events import listeners
@@ -41,8 +41,7 @@ def compile_graph(module: fx.GraphModule, pipeline: Pipeline, options: Options) 
         if chore is Chore.MOVE:
             node.target, node.args = _counted_move, (node.target, *node.args)
     _call_stages(host, pipeline, options)
-    host.recompile()
-    forward = host.forward
+    forward = generated_forward(host)
     return lambda *args: _Profiled(host).run(*args) if is_profiling() else forward(*args)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import platformdirs
 
-from xla_backend._torch import HigherOrderOperator, OpOverload, OpOverloadPacket
+from xla_backend._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, is_operator_name
 
 CACHE_DIR_VARIABLE = "XLA_BACKEND_CACHE_DIR"
 
@@ -82,4 +82,7 @@ class Options:
                 raise ValueError(f"Unknown option {name!r} for the xla backend. {valid}")
             if not rules[name]["check"](value):
                 raise TypeError(f"Option {name!r} must be {rules[name]['expected']}, not {value!r}. {valid}")
-        return cls(**options or {})
+        parsed = cls(**options or {})
+        if unknown := [op for op in parsed.fallback_ops if isinstance(op, str) and not is_operator_name(op)]:
+            raise ValueError(f"fallback_ops has {unknown[0]!r}, which is no operator. Write names such as 'aten.sin'.")
+        return parsed

@@ -63,6 +63,8 @@ def _shared_refusal(node: fx.Node, device: torch.device, readers: SymbolReaders)
         return "it writes to an argument"
     if node.meta.get("unbacked_bindings") or node.target is aten._local_scalar_dense.default:
         return "it reads a tensor's values to find a size or a Python number"
+    if _has_guessed_shapes(node.graph):
+        return "torch guessed a shape in its graph, from aten._unique"
     if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized for tensor in tensors_at(node)):
         return "it uses a sparse, nested or quantized tensor"
     operands = [tensor for tensor in tensors_in(node.all_input_nodes) if not _is_cpu_scalar(tensor)]
@@ -71,6 +73,12 @@ def _shared_refusal(node: fx.Node, device: torch.device, readers: SymbolReaders)
     if not all(symbol in readers for source in (node, *node.all_input_nodes) for symbol in symbols_of(source)):
         return "one of its sizes cannot be read from the graph's inputs"
     return None
+
+
+def _has_guessed_shapes(graph: fx.Graph) -> bool:
+    """torch 2.9 traces `_unique`, which the gradient of `index_fill` uses, by running it on zeros."""
+    nodes = graph.find_nodes(op="call_function", target=aten._unique.default)
+    return any(isinstance(node.meta["val"][0].shape[0], int) for node in nodes)
 
 
 def _is_cpu_scalar(tensor: torch.Tensor) -> bool:

@@ -36,7 +36,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
             compiled(*args, **kwargs)
         for cause in graph_breaks()[earlier_breaks:]:
             source = [f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in cause.user_stack[-1:]]
-            found = GraphBreak(cause.reason.strip().partition("\n")[0], "".join(source))
+            reason = "a branch depends on a tensor's value" if "generic_jump" in cause.reason else cause.reason.strip()
+            found = GraphBreak(reason.partition("\n")[0], "".join(source))
             recorder.report.graph_breaks += [found] * (found not in recorder.report.graph_breaks)
     finally:
         listeners.remove(recorder)

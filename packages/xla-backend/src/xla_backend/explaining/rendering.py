@@ -39,9 +39,7 @@ def _count(number: int, noun: str) -> str:
 
 def _some(counts: "Counter[str] | dict[str, int]") -> str:
     lines = [name if count == 1 else f"{count} x {name}" for name, count in counts.items()]
-    return "\n".join(
-        [*lines[:_MAX_LISTED], *[f"and {len(lines) - _MAX_LISTED} more kinds"] * (len(lines) > _MAX_LISTED)]
-    )
+    return "\n".join([*lines[:_MAX_LISTED], *[f"and {len(lines) - _MAX_LISTED} more"] * (len(lines) > _MAX_LISTED)])
 
 
 def _tables(report: "Report") -> Iterator[_Table]:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, opmath, widen
 from xla_backend.lowering.products import contract
+from xla_backend.lowering.shortcuts import if_finite
 from xla_backend.lowering.tiling import largest_divisor, sum_over_tiles
 
 _BLOCK = 256
@@ -50,11 +51,44 @@ class Attention:
             # A query that may see nothing gives zeros. Finding those from the mask leaves the softmax plain.
             hidden = (mask == -np.inf) | ~self._visible(_positions(self.query)) if self.causal else mask == -np.inf
             dead = jnp.all(hidden, -1, keepdims=True)
+        if not wants_log_total and (output := self._decode()) is not None:
+            return [output if dead is None else jnp.where(dead, 0, output), None]
         widths = [self.value.shape[-1], *[1] * wants_log_total]
         block = functools.partial(self._forward_block, wants_log_total)
         results = self._over_blocks(block, [], widths, 0, _STREAMED_SCORES if streams else _CACHED_SCORES)
         results = [result if dead is None else jnp.where(dead, 0, result) for result in results]
         return [results[0], results[1] if wants_log_total else None]
+
+    def _decode(self) -> Array | None:
+        """One query against a cache that has just had one row written. The cache is read as it was, not rebuilt."""
+        key, value = (self.ctx.scope.patches.get(id(array)) for array in (self.key, self.value))
+        if (
+            not (key and value and key.axis == value.axis == 2 and self.query.shape[2] == 1 and self.ctx.on_cpu)
+            or self.causal
+        ):
+            return None
+        query = self._grouped(self.query)
+        mask = None if self.mask is None else self._grouped(self.mask)
+        places = lax.iota(np.int64, self.key.shape[2])
+        scores = self._product(query, key.base, -1)
+        latest = jnp.sum(widen(query) * widen(key.row)[:, :, None], -1, keepdims=True)
+        scores = jnp.where(places == key.position, latest, scores) * self.scale
+        scores = scores if mask is None else scores + cast(mask, scores.dtype)
+        weights = lax.exp(scores - jnp.max(scores, -1, keepdims=True))
+        is_new = places == value.position
+        quick = self._product(jnp.where(is_new, 0, weights), value.base, -2)
+        quick += lax.dynamic_slice_in_dim(weights, value.position, 1, 4) * widen(value.row)[:, :, None]
+
+        def exact() -> Array:
+            return self._product(weights, lax.dynamic_update_slice_in_dim(value.base, value.row, value.position, 2), -2)
+
+        # A weight of zero does not silence a NaN in the row that was replaced.
+        output = if_finite(quick, quick, exact) / jnp.sum(weights, -1, keepdims=True)
+        return output.reshape(*self.query.shape[:3], -1)
+
+    def _grouped(self, array: Array) -> Array:
+        heads = (self.key.shape[1], -1) if array.shape[1] > 1 else (1, 1)
+        return array.reshape(array.shape[0], *heads, *array.shape[2:])
 
     def backward(self, grad: Array, output: Array, log_total: Array) -> list[Array]:
         expected = jnp.sum(widen(grad) * widen(output), -1, keepdims=True)
@@ -130,10 +164,7 @@ class Attention:
         budget = budget if self.ctx.on_cpu else _ACCELERATOR_SCORES
 
         def grouped(array: Array, start: int, stop: int) -> Array:
-            array = array[:, :, start:stop] if array.shape[2] > 1 else array
-            return array.reshape(
-                array.shape[0], *((key_heads, group) if array.shape[1] > 1 else (1, 1)), *array.shape[2:]
-            )
+            return self._grouped(array[:, :, start:stop] if array.shape[2] > 1 else array)
 
         parts: list[Sequence[Array]] = []
         for start, stop in self._spans():

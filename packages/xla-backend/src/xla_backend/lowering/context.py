@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,6 +58,16 @@ class RandomStream:
         return state ^ (state >> np.uint64(31))
 
 
+class Patch(NamedTuple):
+    """`result` is `base` with the slice at `position` along `axis` replaced by `row`."""
+
+    result: Array
+    base: Array
+    axis: int
+    position: Array
+    row: Array
+
+
 @dataclass
 class Scope:
     """The state of lowering one graph."""
@@ -65,6 +75,8 @@ class Scope:
     target: Target
     random: RandomStream | None = None
     checks: list[Array] = field(default_factory=list)
+    patches: dict[int, Patch] = field(default_factory=dict)
+    """By the `id` of their results, for readers that can do without a rebuilt array."""
 
     def __post_init__(self) -> None:
         self.layouts = Layouts(flattens=self.target.on_cpu)

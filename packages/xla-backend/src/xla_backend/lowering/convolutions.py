@@ -16,6 +16,7 @@ from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import opmath, widen
 from xla_backend.lowering.layout import stored
 from xla_backend.lowering.products import contract
+from xla_backend.lowering.shortcuts import if_finite
 from xla_backend.lowering.tiling import largest_divisor
 from xla_backend.lowering.windows import Window
 from xla_backend.lowering.winograd import tile_size, winograd
@@ -93,7 +94,7 @@ def _group_by_group(ctx: Context, x: Array, weight: Array, window: Window, group
     if joined == 1:
         return y
     # Zero times an infinity or a NaN would carry it into other groups.
-    return lax.cond(jnp.isfinite(jnp.sum(y)), lambda: y, lambda: _native(ctx, widen(x), widen(weight), window, groups))  # type: ignore[no-any-return]
+    return if_finite(y, y, lambda: _native(ctx, widen(x), widen(weight), window, groups))
 
 
 def _native(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:

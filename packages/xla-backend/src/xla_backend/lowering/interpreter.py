@@ -26,15 +26,7 @@ def refusal(node: fx.Node) -> str | None:
         return "it has no lowering"
     if foreign := {tensor.dtype for tensor in tensors_at(node)} - JAX_DTYPES.keys():
         return f"XLA has no {foreign.pop()}"
-    if _has_guessed_shapes(node.graph):
-        return "torch guessed a shape in its graph, from aten._unique"
     return rule.refuse(node) if rule.refuse else None
-
-
-def _has_guessed_shapes(graph: fx.Graph) -> bool:
-    """torch 2.9 traces `_unique`, which the gradient of `index_fill` uses, by running it on zeros."""
-    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten._unique.default)
-    return any(isinstance(node.meta["val"][0].shape[0], int) for node in nodes)
 
 
 def interpret(module: fx.GraphModule, inputs: Sequence[Any], scope: Scope) -> Any:

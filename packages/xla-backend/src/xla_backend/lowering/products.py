@@ -1,13 +1,19 @@
 """Matrix products, arranged as XLA runs them fastest."""
 
+import functools
+import operator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import cast, opmath
+from xla_backend.lowering.dtypes import cast, opmath, widen
+from xla_backend.lowering.tiling import largest_divisor
 
+_LANES = 32
+_MAX_SLABS = 18
 _FEW_ROWS = 128
 _MIN_WEIGHT_SIZE = 2**15
 
@@ -35,11 +41,21 @@ def matmul(ctx: Context, left: Array, right: Array) -> Array:
         if left.dtype == opmath(left.dtype):
             matrix, axis = (_flip(ctx, right), 1) if _is_flipped(ctx, right) else (right, 0)
             return contract(ctx, matrix, left[0], axis, 0)[None]
+        if _is_flipped(ctx, right) and depth % _LANES == 0:
+            return _half_matrix_vector(_flip(ctx, right), left[0])[None]
         # XLA has a fast half-precision kernel for two rows, and none for one.
         return _product(ctx, lax.concatenate([left, left], 0), right)[:1]
     if _is_flipped(ctx, right) and depth * columns >= _MIN_WEIGHT_SIZE and _suits_the_right(left, columns):
         return _flip(ctx, lax.optimization_barrier(_product(ctx, _flip(ctx, right), _flip(ctx, left))))
     return _product(ctx, left, right)
+
+
+def _half_matrix_vector(matrix: Array, vector: Array) -> Array:
+    """XLA's own kernel repacks the matrix, at half the memory's speed. Slabs of columns sum in one vectorised loop."""
+    width = len(vector) // largest_divisor(len(vector) // _LANES, _MAX_SLABS)
+    vector = lax.optimization_barrier(widen(vector))
+    slabs = (widen(matrix[:, at : at + width]) * vector[at : at + width] for at in range(0, len(vector), width))
+    return jnp.sum(lax.optimization_barrier(functools.reduce(operator.add, slabs)), 1)
 
 
 def _suits_the_right(left: Array, columns: int) -> bool:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.products import contract
+from xla_backend.lowering.shortcuts import if_finite
 from xla_backend.lowering.windows import Window
 
 # Where the polynomials are evaluated, besides infinity. Points near 1 in size lose the least precision.
@@ -53,7 +54,7 @@ def winograd(ctx: Context, x: Array, weight: Array, window: Window, size: int, d
     y = _mix(gather, 2, (half[offset] for offset in range(span))).reshape(-1, rows * size, columns * size, outputs)
     y = y[:, : window.positions[0], : window.positions[1]]
     # The transforms would smear an infinity or a NaN over its whole tile.
-    return lax.cond(jnp.isfinite(jnp.sum(products)), lambda: y, directly)  # type: ignore[no-any-return]
+    return if_finite(products, y, directly)
 
 
 def _tiles(window: Window, size: int) -> list[int]:

@@ -11,7 +11,7 @@ import torch
 from jax import Array, lax
 from torch import fx
 
-from xla_backend.lowering.context import Context
+from xla_backend.lowering.context import Context, Patch
 from xla_backend.lowering.dtypes import cast, highest, is_inexact, lowest, widen
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import Operand, aten
@@ -127,7 +127,15 @@ def _index_put(ctx: Context, x: Array, indices: Sequence[Array | None], values: 
     if first.dtype in (np.bool_, np.uint8):
         mask = first.reshape(first.shape + (1,) * (x.ndim - dim - first.ndim))
         return jnp.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
-    return _combine(x.at[_subscript(ctx, x, indices)], values, accumulate)
+    result = _combine(x.at[_subscript(ctx, x, indices)], values, accumulate)
+    is_one_row = not accumulate and len(indices) == dim + 1 and first.shape == (1,)
+    return _noting_patch(ctx, result, x, dim, first, values) if is_one_row else result
+
+
+def _noting_patch(ctx: Context, result: Array, x: Array, dim: int, index: Array, values: Array) -> Array:
+    row = jnp.broadcast_to(values[(0,) * (values.ndim - x.ndim)], (*x.shape[:dim], 1, *x.shape[dim + 1 :]))
+    ctx.scope.patches[id(result)] = Patch(result, x, dim, index.reshape(()) % x.shape[dim], row)
+    return result
 
 
 @lowers(aten.put.default)
@@ -183,7 +191,8 @@ def _embedding_renorm(ctx: Context, weight: Array, index: Array, limit: float, p
 
 @lowers(aten.index_copy.default)
 def _index_copy(ctx: Context, x: Array, dim: int, index: Array, source: Array) -> Array:
-    return _combine(_along(ctx, x, dim, index), source, accumulate=False)
+    result = _combine(_along(ctx, x, dim, index), source, accumulate=False)
+    return _noting_patch(ctx, result, x, dim % x.ndim, index, source) if x.ndim and index.size == 1 else result
 
 
 @lowers(aten.index_add.default)

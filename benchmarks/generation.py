@@ -1,0 +1,46 @@
+"""`generate()` on a model of SmolLM2-135M's shape: 32 tokens a call, with a static cache of 1,024."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from benchmarks.workloads import Compiler, Inference, Step, Workload, tokens
+
+NEW_TOKENS = 32
+
+
+class Generation(Inference):
+    """It returns the last token's logits."""
+
+    def prepare(self, compiler: Compiler, device: str = "cpu") -> Step:
+        model = self.model.to(device).eval()
+        model.forward = compiler(model.forward)
+
+        def same_tokens_for_all(text: Tensor, scores: Tensor) -> Tensor:
+            """Random weights leave near ties, which rounding would break differently for each contender."""
+            return scores.index_fill(1, text.new_tensor([100 + text.shape[1]]), torch.inf)
+
+        options = {"cache_implementation": "static", "max_cache_len": 1024, "logits_processor": [same_tokens_for_all]}
+        outputs = {"return_dict_in_generate": True, "output_logits": True}
+        return lambda prompt: model.generate(prompt, max_new_tokens=NEW_TOKENS, **options, **outputs).logits[-1]
+
+
+class HalfGeneration(Generation):
+    tolerance = 0.1
+
+
+def builder(kind: type[Generation], dtype: torch.dtype) -> Callable[[], Workload]:
+    def build() -> Workload:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+        config = LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True)
+        return kind(LlamaForCausalLM(config).to(dtype), tokens(1, 6))
+
+    build.__doc__ = f"Generating {NEW_TOKENS} tokens, {str(dtype).removeprefix('torch.')}"
+    return build
+
+
+GENERATION = {"generate": builder(Generation, torch.float32), "generate-bf16": builder(HalfGeneration, torch.bfloat16)}
