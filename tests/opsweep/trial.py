@@ -66,16 +66,21 @@ def _try_together(expected: Sequence[Expected], sweep: Sweep) -> list[Outcome]:
 
 def _blame(expected: Expected, sweep: Sweep, verdict: Verdict, problem: str) -> Outcome:
     """A fault is ours unless `aot_eager`, which only traces, fails on the case too."""
-    case, _ = expected
+    case, eager = expected
     try:
-        if verdict is Verdict.RAISES and sweep.device == "xla":
-            _compiled([case], sweep, "aot_eager", "xla")
+        # Some results no xla tensor can hold. But a wrong value from torch_xla is ours to work round.
+        if sweep.device == "xla" and _types(*_compiled([case], sweep, "aot_eager", "xla")) != _types(eager):
+            return Outcome(Verdict.LEFT_OUT, ("aot_eager gives other shapes or dtypes",))
         (seen,) = _compiled([case], sweep, "aot_eager", reference_device(sweep))
     except Exception as error:
         return Outcome(Verdict.LEFT_OUT, (f"aot_eager raises {type(error).__name__}",))
     if _mismatch(expected, seen, sweep):
         return Outcome(Verdict.LEFT_OUT, ("aot_eager differs from eager",))
     return Outcome(verdict, (f"{case}: {' '.join(problem.split())[:400]}",))
+
+
+def _types(seen: Observation) -> list[tuple[torch.dtype, torch.Size]]:
+    return [(tensor.dtype, tensor.cpu().shape) for tensor in tensors_of(seen.results)]
 
 
 def _mismatch(expected: Expected, actual: Observation, sweep: Sweep) -> str | None:

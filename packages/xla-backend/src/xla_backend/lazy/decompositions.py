@@ -9,6 +9,7 @@ import torch
 from xla_backend._torch import OpOverload, core_aten_decompositions, get_decompositions
 from xla_backend.lazy.rules import RULES
 from xla_backend.rewrites.foreach import foreach_decompositions
+from xla_backend.rewrites.spacing import spacing_decompositions
 
 aten = torch.ops.aten
 
@@ -25,5 +26,5 @@ _BEYOND_CORE = (
 @functools.cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     beyond_core = get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
-    candidates = {**core_aten_decompositions(), **beyond_core, **foreach_decompositions()}
+    candidates = {**core_aten_decompositions(), **beyond_core, **foreach_decompositions(), **spacing_decompositions()}
     return {op: decomposition for op, decomposition in candidates.items() if op not in RULES}

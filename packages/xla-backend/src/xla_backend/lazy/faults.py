@@ -10,7 +10,7 @@ from xla_backend.nodes import arguments, is_view, tensors_at, tensors_in
 _FAULTY = {
     "torch_xla's lowering breaks ties differently from eager": "cummax",
     "torch_xla's lowering is wrong for some norms": "_pdist_forward",
-    "torch_xla's lowering is a few digits short": "erfinv",
+    "torch_xla's lowering is a few digits short": "erfinv linspace logspace",
     "torch_xla's lowering does not check its indices": (
         "_embedding_bag _embedding_bag_backward _embedding_bag_forward_only max_unpool2d max_unpool3d put"
     ),

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from xla_backend._torch import OpOverload, core_aten_decompositions, get_decompositions
 from xla_backend.lowering.registry import rule_for
 from xla_backend.rewrites.foreach import foreach_decompositions
+from xla_backend.rewrites.spacing import spacing_decompositions
 
 aten = torch.ops.aten
 
@@ -50,13 +51,6 @@ def _unique_consecutive(x: Tensor, inverse: bool = False, counts: bool = False, 
     return NotImplemented if dim is None or dim >= 0 else aten.unique_consecutive(x, inverse, counts, dim + x.ndim)
 
 
-def _unless_integer(decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Which integer a point between two others truncates to depends on the last bit of eager's arithmetic."""
-    dtype = kwargs.get("dtype")
-    is_inexact = dtype is None or dtype.is_floating_point or dtype.is_complex
-    return decomposition(*args, **kwargs) if is_inexact else NotImplemented
-
-
 def _checked_entropy(decomposition: Callable[..., Any], x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch 2.9's decomposition lacks eager's check."""
     are_probabilities = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
@@ -71,12 +65,11 @@ def _assert_linalg_succeeded(info: Tensor, api_name: str, *, is_matrix: bool) ->
 
 @functools.cache
 def _candidates() -> dict[Any, Callable[..., Any]]:
-    spaced = get_decompositions([aten.linspace, aten.logspace])
     core, entropy = dict(core_aten_decompositions()), aten.binary_cross_entropy.default
     return {
         **core,
         entropy: functools.partial(_checked_entropy, core[entropy]),
-        **{op: functools.partial(_unless_integer, decomposition) for op, decomposition in spaced.items()},
+        **spacing_decompositions(),
         **get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()]),
         **foreach_decompositions(),
         **{op: functools.partial(_copy_of_view, view) for op, view in _COPIED_VIEWS.items()},
