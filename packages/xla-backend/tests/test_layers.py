@@ -144,6 +144,13 @@ def test_attention(name, grad):
     check(attend, (2, 4, queries, 8), (2, key_heads, keys, 8), (2, key_heads, keys, 8), grad=grad)
 
 
+@pytest.mark.parametrize("length", [40, 600])
+def test_a_nan_in_a_key_reaches_only_the_queries_that_see_it(length):
+    query, key = torch.randn(2, 1, 4, length, 8)
+    key[0, 1, 5, 2] = torch.nan
+    assert_matches_eager(lambda q, k: F.scaled_dot_product_attention(q, k, q, is_causal=True), [[query, key]])
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_attention_on_keys_that_the_model_repeats(dynamic):
     def attend(query, key, value):

@@ -45,7 +45,6 @@ class Attention:
     scale: float
 
     def forward(self, wants_log_total: bool) -> list[Any]:
-        streams = _XLA_FUSES_SOFTMAX and not wants_log_total and self.query.dtype in (np.float32, np.float64)
         mask, dead = self.mask, None
         if mask is not None:
             # A query that may see nothing gives zeros. Finding those from the mask leaves the softmax plain.
@@ -54,8 +53,18 @@ class Attention:
         if not wants_log_total and (output := self._decode()) is not None:
             return [output if dead is None else jnp.where(dead, 0, output), None]
         widths = [self.value.shape[-1], *[1] * wants_log_total]
-        block = functools.partial(self._forward_block, wants_log_total)
-        results = self._over_blocks(block, [], widths, 0, _STREAMED_SCORES if streams else _CACHED_SCORES)
+
+        def attend(fuses: bool) -> list[Array]:
+            block = functools.partial(self._forward_block, wants_log_total, fuses)
+            return self._over_blocks(block, [], widths, 0, _STREAMED_SCORES if fuses else _CACHED_SCORES)
+
+        fuses = self.ctx.on_cpu and _XLA_FUSES_SOFTMAX and not wants_log_total and self.query.dtype.itemsize >= 4
+        if fuses and self.causal and self.key.shape[2] >= 2 * _BLOCK:
+            # The fused kernel hides later keys by a minimum, which lets a NaN in one of them through.
+            (quick,) = attend(True)
+            results = [if_finite(self.key, quick, lambda: attend(False)[0])]
+        else:
+            results = attend(fuses and not self.causal)
         results = [result if dead is None else jnp.where(dead, 0, result) for result in results]
         return [results[0], results[1] if wants_log_total else None]
 
@@ -98,18 +107,19 @@ class Attention:
     def _visible(self, positions: Array, keys: int | None = None) -> Array:
         return positions >= lax.iota(np.int32, keys or self.key.shape[2])
 
-    def _scores(self, query: Array, key: Array, mask: Array | None, positions: Array) -> Array:
+    def _scores(self, query: Array, key: Array, mask: Array | None, positions: Array, fuses: bool = False) -> Array:
         if query.dtype == opmath(query.dtype):
             scores = self._product(query * self.scale, key, -1)
         else:
             scores = self._product(query, key, -1) * self.scale
         if mask is not None:
             scores += cast(mask, scores.dtype)
-        if self.causal:
-            # XLA's fused kernel has a minimum, but no select.
-            infinity = cast(np.inf, scores.dtype)
-            scores = jnp.minimum(scores, jnp.where(self._visible(positions, key.shape[-2]), infinity, -infinity))
-        return scores
+        if not self.causal:
+            return scores
+        visible, infinity = self._visible(positions, key.shape[-2]), cast(np.inf, scores.dtype)
+        if fuses:
+            return jnp.minimum(scores, jnp.where(visible, infinity, -infinity))
+        return jnp.where(visible, scores, -infinity)
 
     def _product(self, by_query: Array, by_key: Array, key_axis: int) -> Array:
         queries, keys = _rows(cast(by_query, by_key.dtype)), _rows(by_key)
@@ -122,9 +132,16 @@ class Attention:
         return jnp.reshape(product, (*by_query.shape[:-1], -1))
 
     def _forward_block(
-        self, wants_log_total: bool, key: Array, value: Array, mask: Array | None, positions: Array, query: Array
+        self,
+        wants_log_total: bool,
+        fuses: bool,
+        key: Array,
+        value: Array,
+        mask: Array | None,
+        positions: Array,
+        query: Array,
     ) -> list[Array]:
-        scores = self._scores(query, key, mask, positions)
+        scores = self._scores(query, key, mask, positions, fuses)
         top = jnp.max(scores, -1, keepdims=True)
         weights = lax.exp(scores - top)
         total = jnp.sum(weights, -1, keepdims=True)
