@@ -37,7 +37,8 @@ set_seed: Callable[[int, str], None] = _C._xla_set_rng_seed
 build_hlo: Callable[[Sequence[Tensor]], bytes] = _C._get_xla_tensors_hlo_proto
 
 _XLA_TYPES: dict[torch.dtype, str] = xla_builder._PT_XLA_TYPE_MAP
-DTYPES = frozenset(_XLA_TYPES)
+# A cached graph labels the wider unsigned types as signed.
+DTYPES = frozenset(_XLA_TYPES) - {torch.uint16, torch.uint32, torch.uint64}
 
 # The tensor ids of graph parameters that belong to no tensor.
 SEED_ID: int = _C._get_seed_info_id()

@@ -22,9 +22,25 @@ _BEYOND_CORE = (
     "upsample_trilinear3d view_copy"
 )
 
+_BATCH_NORMS = (
+    aten.native_batch_norm.default,
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit_no_training.default,
+)
+
+
+def _batch_norm(op: OpOverload, decomposition: Callable[..., Any], *args: Any) -> tuple[torch.Tensor, ...]:
+    """Outside training the CPU saves no statistics, where torch's decomposition follows CUDA."""
+    result, mean, scale, *rest = decomposition(*args)
+    is_training = op is not aten._native_batch_norm_legit_no_training.default and args[5]
+    return (result, mean, scale, *rest) if is_training else (result, mean.new_zeros(0), scale.new_zeros(0), *rest)
+
 
 @functools.cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     beyond_core = get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
     candidates = {**core_aten_decompositions(), **beyond_core, **foreach_decompositions(), **spacing_decompositions()}
+    for op in _BATCH_NORMS:
+        candidates[op] = functools.partial(_batch_norm, op, candidates[op])
     return {op: decomposition for op, decomposition in candidates.items() if op not in RULES}
