@@ -24,6 +24,7 @@ _BEYOND_CORE = (
 
 _BATCH_NORMS = (
     aten.native_batch_norm.default,
+    aten._batch_norm_with_update_functional.default,
     aten._native_batch_norm_legit.default,
     aten._native_batch_norm_legit_functional.default,
     aten._native_batch_norm_legit_no_training.default,
@@ -31,16 +32,24 @@ _BATCH_NORMS = (
 
 
 def _batch_norm(op: OpOverload, decomposition: Callable[..., Any], *args: Any) -> tuple[torch.Tensor, ...]:
-    """Outside training the CPU saves no statistics, where torch's decomposition follows CUDA."""
-    result, mean, scale, *rest = decomposition(*args)
-    is_training = op is not aten._native_batch_norm_legit_no_training.default and args[5]
-    return (result, mean, scale, *rest) if is_training else (result, mean.new_zeros(0), scale.new_zeros(0), *rest)
+    """The saved statistics as on the CPU: in the parameters' dtype, and none outside training."""
+    result, *statistics = (results := decomposition(*args))[:3]
+    dtype = next((given for given in args[1:5] if isinstance(given, torch.Tensor)), args[0]).dtype
+    is_training = op is not aten._native_batch_norm_legit_no_training.default and args[5] is not False
+    saved = (statistic.to(dtype) if is_training else statistic.new_zeros(0, dtype=dtype) for statistic in statistics)
+    return result, *saved, *results[3:]
 
 
 @functools.cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     beyond_core = get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
-    candidates = {**core_aten_decompositions(), **beyond_core, **foreach_decompositions(), **spacing_decompositions()}
+    candidates = {
+        **core_aten_decompositions(),
+        **beyond_core,
+        **get_decompositions(_BATCH_NORMS),
+        **foreach_decompositions(),
+        **spacing_decompositions(),
+    }
     for op in _BATCH_NORMS:
         candidates[op] = functools.partial(_batch_norm, op, candidates[op])
     return {op: decomposition for op, decomposition in candidates.items() if op not in RULES}
