@@ -29,7 +29,8 @@ def test_eight_threads_share_one_compiled_function():
             x = torch.randn(4 + (thread + call) % 3, 16)
             torch.testing.assert_close(step(x), layer(x).tanh())
 
-    with ThreadPoolExecutor(8) as pool:
+    # In torch 2.9, threads that enter and leave `dynamic=True` together leave it on for the whole process.
+    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
     assert (xla_backend.stats().compiles, xla_backend.stats().executions) == (3, 1601)
 
@@ -127,3 +128,16 @@ def test_memory_is_flat_over_ten_thousand_calls():
         pages.append(resident_pages())
     assert total == 12_000
     assert pages[1] - pages[0] < 256
+
+
+def test_a_second_process_loads_a_program_that_calls_lapack(tmp_path):
+    for disk_hits in (0, 1):
+        run_script(f"""
+            import torch, xla_backend
+
+            matrix = torch.eye(3) + torch.rand(3, 3) / 4
+            options = {{"cache_dir": {str(tmp_path)!r}}}
+            solve = torch.compile(lambda a: torch.linalg.inv(a), backend="xla", options=options)
+            torch.testing.assert_close(solve(matrix), matrix.inverse())
+            assert xla_backend.stats().disk_hits == {disk_hits} and not xla_backend.stats().fallback_ops
+        """)

@@ -98,7 +98,7 @@ def test_losses_and_norms():
         (nn.LSTM, {"num_layers": 2, "bidirectional": True, "batch_first": True}, False),
         (nn.LSTM, {"bias": False, "bidirectional": True}, True),
         (nn.LSTM, {}, True),
-        (nn.GRU, {}, True),
+        (nn.modules.rnn.GRU, {}, True),  # Importing torch_xla replaces nn.GRU with a class of its own.
     ],
 )
 def test_recurrent_layers(kind, options, trains):
