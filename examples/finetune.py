@@ -18,7 +18,7 @@ examples = [
 texts, labels = zip(*examples, strict=True)
 data = {**AutoTokenizer.from_pretrained(NAME)(texts, padding=True, return_tensors="pt"), "labels": torch.tensor(labels)}
 
-model = AutoModelForSequenceClassification.from_pretrained(NAME).train()
+model = AutoModelForSequenceClassification.from_pretrained(NAME, problem_type="single_label_classification").train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=torch.tensor(5e-5))
 schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
 forward = torch.compile(model, backend="xla")

@@ -23,10 +23,22 @@ def hugging_face(auto_class, name, **options):
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASSAGE = (
+    "The river rose overnight, and by morning the low road into town was under water. Farmers moved their sheep to the "
+    "upper fields, while the school stayed closed and the bakery sold out of bread before nine."
+)
+
+
+def prose():
+    """On random tokens SmolLM2 is chaotic: one rounding step in each layer moves eager's own logits past the limit."""
+    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(SMOL)(PASSAGE)["input_ids"])
+    return {**text(), "input_ids": ids[torch.randint(len(ids) - 12, (2, 1)) + torch.arange(12)]}
+
+
 MODELS = {
     "minilm": (hugging_face("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"), text),
     "distilgpt2": (hugging_face("AutoModelForCausalLM", "distilbert/distilgpt2"), text),
-    "smollm2": (hugging_face("AutoModelForCausalLM", SMOL, dtype=torch.float32), text),
+    "smollm2": (hugging_face("AutoModelForCausalLM", SMOL, dtype=torch.float32), prose),
     "t5": (
         hugging_face("AutoModelForSeq2SeqLM", "google-t5/t5-small"),
         lambda: {**text(), "decoder_input_ids": tokens(5)},
