@@ -1,6 +1,8 @@
 """Every private torch name that the backend uses."""
 
 import contextlib
+import ctypes
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,6 +36,9 @@ to_dlpack: Callable[[torch.Tensor], Any] = torch._C._to_dlpack
 from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 assert_async: Callable[..., None] = torch._assert_async
 foreach_copy_: Callable[..., Any] = torch._foreach_copy_
+
+# Looked up through torch's own library, to get the OpenMP that it was linked with, if any. 1 is `omp_pause_soft`.
+release_idle_threads = functools.partial(getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", int), 1)
 
 _STATIC_MODE = FakeTensorMode()
 

@@ -89,7 +89,8 @@ class Attention:
         quick += lax.dynamic_slice_in_dim(weights, value.position, 1, 4) * widen(value.row)[:, :, None]
 
         def exact() -> Array:
-            return self._product(weights, lax.dynamic_update_slice_in_dim(value.base, value.row, value.position, 2), -2)
+            # An update in place would have XLA copy the cache ahead of the branch, taken or not.
+            return self._product(weights, jnp.where(is_new[:, None], value.row, value.base), -2)
 
         # A weight of zero does not silence a NaN in the row that was replaced.
         output = if_finite(quick, quick, exact) / jnp.sum(weights, -1, keepdims=True)
@@ -125,8 +126,8 @@ class Attention:
         queries, keys = _rows(cast(by_query, by_key.dtype)), _rows(by_key)
         is_decoding = key_axis == -1 and queries.shape[2] <= _FEW_QUERIES and keys.shape[2] >= _BLOCK
         if is_decoding and self.ctx.on_cpu and keys.dtype == np.float32:
-            # XLA repacks its right operand, which should not be the whole cache.
-            product = lax.optimization_barrier(contract(self.ctx, keys, queries, -1, -1, batch=2)).swapaxes(2, 3)
+            # This streams through the cache once, where a matrix product would repack it.
+            product = jnp.sum(keys[:, :, None] * queries[:, :, :, None], -1)
         else:
             product = contract(self.ctx, queries, keys, -1, key_axis, batch=2)
         return jnp.reshape(product, (*by_query.shape[:-1], -1))

@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,11 +16,15 @@ import torch
 from xla_transfer import Target
 
 from xla_backend import _jax
-from xla_backend._torch import from_dlpack, to_dlpack
+from xla_backend._torch import from_dlpack, release_idle_threads, to_dlpack
 from xla_backend.lowering.stablehlo import NARROW_FLOATS
+from xla_backend.pjrt.device import Launcher
+from xla_backend.pjrt.heap import Reserve
 from xla_backend.runtime import RunEagerly
 
 _ALIGNMENT = 64
+# Starting one of torch's threads again takes about 50 µs, which only a much longer execution earns back.
+_LONG_SECONDS_PER_THREAD = 500e-6
 # The default order keeps far more buffers alive, and every page of a large workspace faults on every call.
 _FLAGS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 if _jax.CAN_KEEP_DENORMALS:
@@ -66,9 +71,8 @@ class CpuDevice:
         if self._forked:
             raise RunEagerly("XLA's threads do not survive a fork; start workers with 'spawn' to use XLA in them")
 
-    def execute(self, loaded: Any, operands: list[Any]) -> list[list[Any]]:
-        self.require_usable()
-        return loaded.execute_sharded(operands).disassemble_into_single_device_arrays()  # type: ignore[no-any-return]
+    def launcher(self, loaded: Any) -> Launcher:
+        return _Launcher(self, loaded).launch
 
     def import_now(self, tensor: torch.Tensor) -> Any:
         return _jax.import_capsule(to_dlpack(tensor), self.handle, None)
@@ -86,3 +90,29 @@ class CpuDevice:
         first_core = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else [platform.node()]
         stable = [line for line in first_core if not line.lower().startswith(("cpu mhz", "bogomips"))]
         return f"{platform.machine()} {self.threads} {stable}"
+
+
+class _Launcher:
+    """Clears the way for a large program: in the heap, and on the cores."""
+
+    def __init__(self, device: CpuDevice, loaded: Any) -> None:
+        self._device = device
+        self._loaded = loaded
+        self._long_seconds = _LONG_SECONDS_PER_THREAD * device.threads
+        self._is_long = False
+
+    @functools.cached_property
+    def _reserve(self) -> Reserve | None:
+        memory = self._loaded.get_compiled_memory_stats()
+        return Reserve.covering(memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
+
+    def launch(self, operands: list[Any]) -> list[list[Any]]:
+        self._device.require_usable()
+        if self._is_long:
+            self._reserve  # noqa: B018
+            # After a parallel operator they spin for several milliseconds, in case another one follows.
+            release_idle_threads()
+        start = time.perf_counter()
+        results: list[list[Any]] = self._loaded.execute_sharded(operands).disassemble_into_single_device_arrays()
+        self._is_long = time.perf_counter() - start > self._long_seconds
+        return results

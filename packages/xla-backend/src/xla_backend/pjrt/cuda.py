@@ -16,6 +16,7 @@ from xla_backend import _jax
 from xla_backend._torch import assert_async, from_dlpack, to_dlpack
 from xla_backend.lowering.cudnn import supports_fused_attention
 from xla_backend.lowering.stablehlo import NARROW_FLOATS
+from xla_backend.pjrt.device import Launcher
 from xla_backend.runtime import RunEagerly
 
 # What XLA's GPU kernels assume of a parameter's address.
@@ -87,6 +88,9 @@ class CudaDevice:
     def import_now(self, tensor: torch.Tensor) -> Any:
         """Left to `execute`, which orders and launches under one lock."""
         return tensor
+
+    def launcher(self, loaded: Any) -> Launcher:
+        return functools.partial(self.execute, loaded)
 
     def execute(self, loaded: Any, operands: list[Any]) -> list[list[Any]]:
         self.require_usable()

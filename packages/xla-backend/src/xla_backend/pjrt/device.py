@@ -1,10 +1,13 @@
 """What an executable needs of the processor or card that it runs on."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from xla_transfer import Target
+
+Launcher: TypeAlias = Callable[[list[Any]], list[list[Any]]]
+"""Executes one program, from its operands to its results."""
 
 
 class Device(Protocol):
@@ -21,12 +24,12 @@ class Device(Protocol):
     def require_usable(self) -> None:
         """Raise `RunEagerly` if this process cannot use the device."""
 
-    def execute(self, loaded: Any, operands: list[Any]) -> list[list[Any]]: ...
+    def launcher(self, loaded: Any) -> Launcher: ...
 
     def import_now(self, tensor: torch.Tensor) -> Any:
-        """The last operand of `execute`, which is ready only once all of torch's earlier work is done."""
+        """The last operand of an execution, which is ready only once all of torch's earlier work is done."""
 
     def export(self, result: Any) -> torch.Tensor: ...
 
     def verify(self, passed: Any) -> None:
-        """Fail the call, now or on the device, unless this last result of `execute` is true."""
+        """Fail the call, now or on the device, unless this last result of an execution is true."""

@@ -20,6 +20,7 @@ class PjrtExecutable:
     def __init__(self, loaded: Any, device: Device, program: Program, convention: Convention) -> None:
         self.loaded = loaded
         self._device = device
+        self._launch = device.launcher(loaded)
         self._torch_device = program.device
         self._convention = convention
         self._takes_scalar = convention.takes_seed or convention.is_fenced
@@ -64,7 +65,7 @@ class PjrtExecutable:
             # Last, since on a GPU this operand is what makes XLA wait for the copies that binding has queued.
             seed = torch.empty((), dtype=torch.int64, device=self._torch_device)
             operands.append(self._device.import_now(seed.random_() if self._convention.takes_seed else seed))
-        return self._device.execute(self.loaded, operands)
+        return self._launch(operands)
 
     def _finish(self, results: list[list[Any]], exporters: Sequence[_Exporter]) -> list[torch.Tensor]:
         if len(results) > len(exporters):

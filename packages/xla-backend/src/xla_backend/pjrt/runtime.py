@@ -20,7 +20,6 @@ from xla_backend.pjrt.cpu import CpuDevice
 from xla_backend.pjrt.cuda import CudaDevice
 from xla_backend.pjrt.device import Device
 from xla_backend.pjrt.executable import PjrtExecutable
-from xla_backend.pjrt.workspace import workspace_flags
 from xla_backend.runtime import Executable, Program, RunEagerly
 
 log = logging.getLogger(__name__)
@@ -39,14 +38,13 @@ class PjrtRuntime:
         return interpreter.refusal(node)
 
     def compile(self, program: Program) -> Executable:
-        traced, module = self._lower(program)
-        flags = {**(workspace_flags(traced) if program.device.type == "cpu" else {}), **self._flags(program)}
-        return self._wrap(_jax.compile_module(self._device.handle, module, flags), program)
+        loaded = _jax.compile_module(self._device.handle, self._lower(program), self._flags(program))
+        return self._wrap(loaded, program)
 
     def fingerprint(self, program: Program) -> str:
         self._device.require_usable()
         # A user's rule can call anything, so only what it emits identifies it.
-        emitted = self._lower(program)[1] if interpreter.uses_user_rules(program.module) else ""
+        emitted = self._lower(program) if interpreter.uses_user_rules(program.module) else ""
         versions = f"{jax.__version__} {jaxlib.version.__version__} {self._device.description}"
         return f"{versions} {os.environ.get('XLA_FLAGS', '')} {self._convention(program).in_place} {emitted}"
 
@@ -57,13 +55,12 @@ class PjrtRuntime:
     def deserialize(self, program: Program, data: bytes) -> Executable:
         return self._wrap(_jax.load_executable(self._device.handle, data, self._flags(program)), program)
 
-    def _lower(self, program: Program) -> tuple[jax.stages.Traced, Any]:
+    def _lower(self, program: Program) -> Any:
         self._device.require_usable()
         target = program.variant if isinstance(program.variant, Target) else Target()
         convention = self._convention(program)
         with jax.default_device(self._device.handle):
-            traced = trace_program(program, convention, target)
-            return traced, emit_stablehlo(traced, convention, target)
+            return emit_stablehlo(trace_program(program, convention, target), convention, target)
 
     def _convention(self, program: Program) -> Convention:
         convention = Convention.of(program)

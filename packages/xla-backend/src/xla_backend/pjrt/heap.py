@@ -1,0 +1,59 @@
+"""Room in the C heap for a large program's workspace and results, so that their pages are not faulted in on each call.
+
+XLA takes both from `malloc`. glibc maps a block of 32 MiB or more afresh, and gives back the top of its heap, but it
+serves any size from a free stretch below a live block. So we leave it one. No setting of the allocator changes.
+"""
+
+import ctypes
+import threading
+import weakref
+from typing import Any
+
+_BLOCK = 30 * 2**20
+_MIN_NEED = 16 * 2**20
+_MAX_BYTES = 2**30
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype = _libc.realloc.restype = ctypes.c_void_p
+_libc.malloc.argtypes = [ctypes.c_size_t]
+_libc.realloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.free.argtypes = [ctypes.c_void_p]
+
+
+class Reserve:
+    """Its pages cost nothing until they are used, and go back to the system with the last executable that holds it."""
+
+    _current: "weakref.ref[Reserve] | None" = None
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._fences: list[int] = []
+        weakref.finalize(self, _release, self._fences).atexit = False
+
+    @classmethod
+    def covering(cls, need: int) -> "Reserve | None":
+        """The process's reserve, grown for a program that allocates `need` bytes, or None where it would not help."""
+        # Other threads have heaps of their own, in pieces of 64 MiB.
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (_MIN_NEED <= need <= _MAX_BYTES and is_main and hasattr(_libc, "malloc_trim")):
+            return None
+        reserve = (cls._current and cls._current()) or cls()
+        cls._current = weakref.ref(reserve)
+        # The last call's results, or the forward pass's, are often still alive.
+        if (size := min(2 * need, _MAX_BYTES)) > reserve.size:
+            reserve._grow(min(max(size, 2 * reserve.size), _MAX_BYTES))
+        return reserve
+
+    def _grow(self, size: int) -> None:
+        _libc.free(_libc.malloc(_BLOCK + 2**20))  # From now on glibc takes blocks of this size from its heap.
+        # The first ones land in the earlier stretch.
+        blocks = sorted(filter(None, (_libc.malloc(_BLOCK) for _ in range((self.size + size) // _BLOCK + 2))))
+        self._fences += [_libc.realloc(block, 1) for block in blocks[-1:]]
+        _release(blocks[:-1])
+        self.size = size
+
+
+def _release(blocks: list[Any]) -> None:
+    for block in blocks:
+        _libc.free(block)
+    _libc.malloc_trim(0)
