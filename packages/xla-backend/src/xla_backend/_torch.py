@@ -9,7 +9,8 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -28,6 +29,7 @@ __all__ = [
     "OpOverloadPacket",
     "core_aten_decompositions",
     "get_decompositions",
+    "min_cut_rematerialization_partition",
     "tree_leaves",
     "tree_map",
 ]

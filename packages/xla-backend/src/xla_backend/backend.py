@@ -9,6 +9,7 @@ from torch import fx
 from xla_partition import matches_op
 
 from xla_backend._torch import tree_leaves
+from xla_backend.garbage import collecting_later
 from xla_backend.host import compile_graph
 from xla_backend.options import Options
 from xla_backend.pipeline import Decompositions, GraphPass, Pipeline
@@ -59,6 +60,7 @@ def builtin_pipeline(device: torch.device) -> Pipeline:
 
 
 def _backend(pipeline_for: Callable[[torch.device], Pipeline]) -> Backend:
+    @collecting_later()
     def xla(
         module: fx.GraphModule,
         example_inputs: Sequence[Any],

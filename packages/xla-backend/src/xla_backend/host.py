@@ -13,6 +13,7 @@ from xla_backend._torch import generated_forward, is_profiling
 from xla_backend.counters import count_copy, count_fallback
 from xla_backend.errors import FallbackError
 from xla_backend.events import listeners
+from xla_backend.garbage import collecting_later
 from xla_backend.nodes import describe, is_scalar
 from xla_backend.options import Options
 from xla_backend.pipeline import Pipeline
@@ -23,6 +24,7 @@ from xla_backend.symbols import SymbolReaders
 from xla_backend.write_back import schedule_write_backs
 
 
+@collecting_later()
 def compile_graph(module: fx.GraphModule, pipeline: Pipeline, options: Options) -> Callable[..., Any]:
     host = plan_graph(module, pipeline, options).split()
     chores = {node: chore_of(node, pipeline.device) for node in host.graph.nodes if "refusal" in node.meta}

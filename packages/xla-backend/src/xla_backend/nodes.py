@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from xla_partition import op_name
 
-from xla_backend._torch import OpOverload, schema, tree_leaves
+from xla_backend._torch import OpOverload, schema
 
 aten = torch.ops.aten
 
@@ -29,7 +29,11 @@ def value_of(argument: Any) -> Any:
 
 
 def tensors_in(argument: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value_of(argument)) if isinstance(leaf, torch.Tensor)]
+    if isinstance(argument, fx.Node):
+        return tensors_in(argument.meta.get("val"))
+    if isinstance(argument, list | tuple):
+        return [tensor for item in argument for tensor in tensors_in(item)]
+    return [argument] if isinstance(argument, torch.Tensor) else []
 
 
 def tensors_at(node: fx.Node) -> list[torch.Tensor]:
@@ -45,6 +49,13 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
     return isinstance(node.target, OpOverload) and (node.target.is_view or node.target in _UNDECLARED_VIEWS)
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node whose memory this one views, or itself."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def is_mutation(node: fx.Node) -> bool:

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import fx
 
-from xla_backend._torch import evaluate, fake_mode_of, is_unbacked, tree_leaves
+from xla_backend._torch import evaluate, fake_mode_of, is_unbacked
 from xla_backend.nodes import SYMBOLIC, is_scalar, is_view
 
 aten = torch.ops.aten
@@ -23,6 +23,16 @@ def expression_of(number: Any) -> Any:
 
 def free_symbols(*numbers: Any) -> set[sympy.Symbol]:
     return {symbol for number in numbers for symbol in getattr(expression_of(number), "free_symbols", ())}
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """Decided without a guard."""
+    step = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if expression_of(size) != 1 and expression_of(stride) != expression_of(step):
+            return False
+        step *= size
+    return True
 
 
 def symbol_names(graph: fx.Graph) -> dict[sympy.Symbol, str]:
@@ -98,7 +108,13 @@ def types_in(value: Any) -> list[TensorType]:
 
 def symbols_of(node: fx.Node) -> set[sympy.Symbol]:
     """The symbols that must be known to fix this node's value."""
-    return free_symbols(*tree_leaves(frozen_value(node)))
+    return _symbols_in(frozen_value(node))
+
+
+def _symbols_in(value: Any) -> set[sympy.Symbol]:
+    if isinstance(value, TensorType):
+        return free_symbols(*(size for size in (*value.shape, *value.strides, value.offset) if type(size) is not int))
+    return set().union(*map(_symbols_in, value)) if isinstance(value, list) else free_symbols(value)
 
 
 class SymbolReaders:

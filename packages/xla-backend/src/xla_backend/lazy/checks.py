@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from xla_backend.lazy import _torch_xla
-from xla_backend.lazy.passes import base_of
+from xla_backend.nodes import base_of
 
 # Past this many indices, reading them costs more than waiting for the flags.
 _MAX_READ = 2**14

@@ -6,16 +6,10 @@ import torch
 from torch import fx
 
 from xla_backend._torch import fake_mode_of
-from xla_backend.nodes import arguments, is_view, tensors_in
+from xla_backend.nodes import arguments, base_of, is_view, tensors_in
 from xla_backend.rewrites.editing import Replacement
 
 aten = torch.ops.aten
-
-
-def base_of(node: fx.Node) -> fx.Node:
-    while is_view(node):
-        node = node.all_input_nodes[0]
-    return node
 
 
 def count_readers(node: fx.Node) -> int:

@@ -79,7 +79,7 @@ class Scope:
     """By the `id` of their results, for readers that can do without a rebuilt array."""
 
     def __post_init__(self) -> None:
-        self.layouts = Layouts(flattens=self.target.on_cpu)
+        self.layouts = Layouts(is_tuned=self.target.on_cpu)
 
     def passed(self) -> Array:
         """Whether every check so far holds."""

@@ -23,6 +23,8 @@ from xla_backend.lowering.winograd import tile_size, winograd
 
 _MAX_DEPTHWISE_TAPS = 81
 _MAX_PATCH_TAPS = 49
+_MIN_HALF_OUTPUTS = 128
+_MAX_PATCHES_SIZE = 2**24
 _GROUP_WIDTH = 32
 _MAX_GROUPS = 32
 
@@ -32,7 +34,9 @@ def convolve(ctx: Context, x: Array, weight: Array, window: Window, groups: int)
         return convolve_linearly(ctx, x, weight, window, groups)
     if groups > 1:
         return _group_by_group(ctx, x, weight, window, groups)
-    if opmath(x.dtype) == np.float32 and (size := tile_size(x, weight, window)):
+    x = ctx.layouts.fence(x)
+    prefers_patches = x.dtype == jnp.bfloat16 and suits_patches(len(x), weight, window)
+    if opmath(x.dtype) == np.float32 and not prefers_patches and (size := tile_size(x, weight, window)):
         x, weight = widen(x), widen(weight)
         return winograd(ctx, x, weight, window, size, lambda: _native(ctx, x, weight, window, groups))
     # XLA would pull the product into a reduction that follows, such as a global pool, where it runs at half speed.
@@ -63,8 +67,13 @@ def is_depthwise(weight: Array, groups: int) -> bool:
 
 def suits_patches(batch: int, weight: Array, window: Window) -> bool:
     """XLA's kernel wants the weight transposed. With few positions it is cheaper to rearrange the image."""
-    has_few_positions = batch * math.prod(window.positions) <= weight.shape[0]
-    return window.area == 1 or window.is_tiling or (has_few_positions and window.area <= _MAX_PATCH_TAPS)
+    if window.area == 1 or window.is_tiling:
+        return True
+    positions, outputs = batch * math.prod(window.positions), weight.shape[0]
+    # The kernel has no bfloat16 form either, and a wide product in that type repays the patches.
+    is_twice_as_fast = weight.dtype == jnp.bfloat16 and outputs >= _MIN_HALF_OUTPUTS
+    is_cheaper = positions <= outputs or (is_twice_as_fast and positions * weight[0].size <= _MAX_PATCHES_SIZE)
+    return is_cheaper and window.area <= _MAX_PATCH_TAPS
 
 
 def by_patches(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:

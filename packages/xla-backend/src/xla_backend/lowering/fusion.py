@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from jax import Array, lax
+from jax import Array
 from torch import fx
 
 from xla_backend.lowering.context import Scope
@@ -21,7 +21,6 @@ _READS_FROM_MEMORY = (
     aten.mean,
     aten.sum,
 )
-_MIN_SIZE = 2**12
 
 
 def settled(scope: Scope, node: fx.Node, value: Any) -> Any:
@@ -29,12 +28,9 @@ def settled(scope: Scope, node: fx.Node, value: Any) -> Any:
 
     XLA would compute it again for each, and so read, and keep alive, every earlier term of a chain of residuals.
     """
-    if not (scope.target.on_cpu and isinstance(value, Array) and value.size > _MIN_SIZE and len(node.users) > 1):
-        return value
-    if torch.Tag.pointwise not in getattr(node.target, "tags", ()) or not _is_read_from_memory(node):
-        return value
-    order = scope.layouts.order(value)
-    return scope.layouts.restore(lax.optimization_barrier(scope.layouts.permute(value, order)), order)
+    if isinstance(value, Array) and len(node.users) > 1 and torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        return scope.layouts.fence(value) if _is_read_from_memory(node) else value
+    return value
 
 
 def _is_read_from_memory(node: fx.Node) -> bool:

@@ -16,6 +16,8 @@ Order: TypeAlias = tuple[int, ...]
 
 _VECTOR_LANES = 16
 _MIN_FLATTENED = 2**14
+# XLA leaves smaller arrays to its own loops, which fuse well.
+_MIN_FENCED = 2**12
 
 
 def inverse(order: Sequence[int]) -> Order:
@@ -28,8 +30,8 @@ def stored(array: Array) -> Array:
 
 
 class Layouts:
-    def __init__(self, *, flattens: bool) -> None:
-        self._flattens = flattens
+    def __init__(self, *, is_tuned: bool) -> None:
+        self._is_tuned = is_tuned
         self._flattened: dict[int, tuple[Array, Array]] = {}
         self._origins: dict[int, tuple[Array, Array, Order]] = {}
 
@@ -54,6 +56,13 @@ class Layouts:
     def restore(self, array: Array, order: Sequence[int]) -> Array:
         """Undo `permute(array, order)`."""
         return self.permute(array, inverse(order))
+
+    def fence(self, array: Array) -> Array:
+        """Have XLA store the array in its present order, and fuse nothing across it."""
+        if not self._is_tuned or array.size < _MIN_FENCED:
+            return array
+        order = self.order(array)
+        return self.restore(lax.optimization_barrier(self.permute(array, order)), order)
 
     def reshape(self, array: Array, shape: Sequence[int]) -> Array:
         """Reshape, moving nothing in memory if the dimensions that merge are neighbours there."""
@@ -94,7 +103,7 @@ class Layouts:
     def _vectorised(self, function: Callable[..., Any], operands: list[Any]) -> Any:
         """XLA vectorises only the last dimension, so a large array with a short one, like a 3x3 weight, goes flat."""
         shapes = {operand.shape for operand in operands if isinstance(operand, Array) and operand.ndim}
-        shape = shapes.pop() if self._flattens and len(shapes) == 1 else ()
+        shape = shapes.pop() if self._is_tuned and len(shapes) == 1 else ()
         if math.prod(shape) < _MIN_FLATTENED or next(size for size in reversed(shape) if size > 1) >= _VECTOR_LANES:
             return function(*operands)
         flat = function(*(self._flat(operand) if np.ndim(operand) else operand for operand in operands))

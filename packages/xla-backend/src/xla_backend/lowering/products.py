@@ -45,9 +45,12 @@ def matmul(ctx: Context, left: Array, right: Array) -> Array:
             return _half_matrix_vector(_flip(ctx, right), left[0])[None]
         # XLA has a fast half-precision kernel for two rows, and none for one.
         return _product(ctx, lax.concatenate([left, left], 0), right)[:1]
+    # XLA would pull the product into the loops of a neighbouring reduction, where it runs at half speed or less.
+    fence = ctx.layouts.fence
+    left, right = fence(left), fence(right)
     if _is_flipped(ctx, right) and depth * columns >= _MIN_WEIGHT_SIZE and _suits_the_right(left, columns):
         return _flip(ctx, lax.optimization_barrier(_product(ctx, _flip(ctx, right), _flip(ctx, left))))
-    return _product(ctx, left, right)
+    return fence(_product(ctx, left, right))
 
 
 def _half_matrix_vector(matrix: Array, vector: Array) -> Array:
@@ -59,11 +62,12 @@ def _half_matrix_vector(matrix: Array, vector: Array) -> Array:
 
 
 def _suits_the_right(left: Array, columns: int) -> bool:
-    """On the right, the rows become vector lanes, which they should fill. Half precision repacks quickly anyway."""
+    """On the right, the rows become vector lanes, which they should fill."""
     rows, depth = left.shape[-2:]
     # A result as wide as a vocabulary is an output, which would have to be transposed back.
-    is_few = rows <= 16 or (rows % 32 == 0 and rows <= _FEW_ROWS and columns <= 8 * depth)
-    return is_few and rows <= columns and left.dtype == np.float32
+    fills_lanes = rows % 32 == 0 and rows <= _FEW_ROWS and columns <= 8 * depth
+    is_few = rows <= 16 if left.dtype == np.float32 else rows == 16
+    return (is_few or fills_lanes) and rows <= columns and left.dtype in (np.float32, jnp.bfloat16)
 
 
 def _product(ctx: Context, left: Array, right: Array) -> Array:

@@ -37,10 +37,6 @@ def per_dim(values: int | Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(listed * rank if len(listed) == 1 else listed)
 
 
-def zero_of(array: Array) -> Array:
-    return cast(0, array.dtype)
-
-
 def count_along(array: Array, axes: Sequence[int]) -> int:
     return math.prod(array.shape[axis] for axis in axes)
 

@@ -36,6 +36,13 @@ class Window:
         """Whether the windows lie side by side, as a vision transformer's patches do."""
         return self.size == self.stride and set(self.dilation) == {1}
 
+    @property
+    def overlap(self) -> tuple[int, ...]:
+        """Along each dimension, the most windows that reach over one element."""
+        return tuple(
+            (k - 1) * gap // step + 1 for k, gap, step in zip(self.size, self.dilation, self.stride, strict=True)
+        )
+
     def margins(self, extent: Sequence[int]) -> list[tuple[int, int]]:
         """The padding on each side, negative where the walk stops short of the end."""
         dims = zip(extent, self.size, self.stride, self.dilation, self.padding, self.positions, strict=True)

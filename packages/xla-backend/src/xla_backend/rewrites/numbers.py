@@ -14,7 +14,7 @@ from torch import fx
 from xla_backend._torch import FakeTensorMode, OpOverload, fake_mode_of, schema
 from xla_backend.nodes import arguments, is_scalar, is_view, value_of
 from xla_backend.rewrites.editing import Replacement
-from xla_backend.symbols import expression_of, free_symbols
+from xla_backend.symbols import expression_of, free_symbols, is_contiguous
 
 aten = torch.ops.aten
 
@@ -165,7 +165,8 @@ def _positions(emit: _Emitter, given: dict[str, Any], picked: torch.Tensor) -> f
     tensor, dim, start = given["self"], given["dim"], given["index" if "index" in given else "start"]
     whole, step = tensor.meta["val"], given.get("step", 1)
     length = 1 if "index" in given else picked.shape[dim]
-    if not _changes(start) or free_symbols(length) or not isinstance(step, int) or not _is_contiguous(whole):
+    # Every view that eager can take of a contiguous tensor's part, it can take of a copy.
+    if not _changes(start) or free_symbols(length) or not isinstance(step, int) or not is_contiguous(whole):
         return None
     # A start that follows a size adds nothing to the key, and is cheaper as a constant.
     if free_symbols(start.meta["val"]) <= free_symbols(*whole.shape):
@@ -177,16 +178,6 @@ def _positions(emit: _Emitter, given: dict[str, Any], picked: torch.Tensor) -> f
     if "index" in given:  # Unlike a slice's start, it is not clamped: out of range, it must fail the index check.
         return emit(aten.add.Tensor, emit.arange(1, whole.device), emit.from_start(first, size))
     return emit.window(first, size, int(length), step, whole.device)
-
-
-def _is_contiguous(tensor: torch.Tensor) -> bool:
-    """Decided without a guard. Every view that eager can take of such a tensor's part, it can take of a copy."""
-    step = 1
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
-        if expression_of(size) != 1 and expression_of(stride) != expression_of(step):
-            return False
-        step *= size
-    return True
 
 
 def _read(emit: _Emitter, given: dict[str, Any]) -> fx.Node | None:

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from xla_backend._torch import fake_mode_of
-from xla_backend.nodes import arguments, is_view
+from xla_backend.nodes import arguments, base_of
 from xla_backend.rewrites.editing import Replacement
 
 aten = torch.ops.aten
@@ -83,9 +83,7 @@ class _Writer:
 
     def _as_it_was(self, operand: fx.Node) -> fx.Node:
         """An operand that an earlier write cannot have changed."""
-        root = operand
-        while is_view(root):
-            root = root.all_input_nodes[0]
+        root = base_of(operand)
         if root not in self._updated:
             return operand
         with operand.graph.inserting_after(operand if operand is not root else _last_input(operand.graph)):

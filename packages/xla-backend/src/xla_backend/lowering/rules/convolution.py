@@ -72,7 +72,7 @@ def _convolution_backward(
         return [0, 0, 0]
     order = channels_last(x.ndim)
     window = _window(weight, stride, padding, dilation, (x if transposed else grad).shape[2:])
-    grad, x = ctx.layouts.permute(grad, order), ctx.layouts.permute(x, order)
+    grad, x = (ctx.layouts.permute(ctx.layouts.fence(array), order) for array in (grad, x))
     grads: list[Any] = [None, None, jnp.sum(widen(grad), range(grad.ndim - 1)) if wanted[2] else None]
     if wanted[0] and transposed:
         grads[0] = ctx.layouts.restore(convolve(ctx, grad, weight, window, groups), order)

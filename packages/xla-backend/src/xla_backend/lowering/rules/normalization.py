@@ -1,6 +1,6 @@
 """Layer, group and batch normalisation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,11 +12,15 @@ from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import aten, count_along
 
 
-def _moments(ctx: Context, x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+def _mean_over(axes: Sequence[int]) -> Callable[[Array], Array]:
+    return lambda x: jnp.mean(x, axes, keepdims=True)
+
+
+def _moments(ctx: Context, x: Array, average: Callable[[Array], Array]) -> tuple[Array, Array]:
     """The mean and the biased variance, in two passes so that a large mean costs no precision."""
     x = ctx.map(widen, x)
-    mean = jnp.mean(x, axes, keepdims=True)
-    return mean, jnp.mean(ctx.map(lambda x, mean: lax.square(x - mean), x, mean), axes, keepdims=True)
+    mean = average(x)
+    return mean, average(ctx.map(lambda x, mean: lax.square(x - mean), x, mean))
 
 
 def _normalize(ctx: Context, x: Array, mean: Array, scale: Array, weight: Array | None, bias: Array | None) -> Any:
@@ -32,7 +36,8 @@ def _normalize(ctx: Context, x: Array, mean: Array, scale: Array, weight: Array 
 def _layer_norm(
     ctx: Context, x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
 ) -> list[Array]:
-    mean, variance = _moments(ctx, x, tuple(range(x.ndim - len(shape), x.ndim)))
+    x = ctx.layouts.fence(x)
+    mean, variance = _moments(ctx, x, _mean_over(tuple(range(x.ndim - len(shape), x.ndim))))
     scale = lax.rsqrt(variance + eps)
     return [_normalize(ctx, x, mean, scale, weight, bias), mean, scale]
 
@@ -49,11 +54,17 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> list[Array]:
-    grouped = ctx.layouts.reshape(x, (batch, groups, channels // groups, area))
-    weight, bias = (None if p is None else p.reshape(groups, channels // groups, 1) for p in (weight, bias))
-    mean, variance = _moments(ctx, grouped, (2, 3))
+    planes = ctx.layouts.reshape(ctx.layouts.fence(x), (batch, channels, area))
+
+    def group_mean(values: Array) -> Array:
+        """For each channel. A group is often too narrow for a vector, so the large sums leave channels apart."""
+        means = jnp.mean(lax.optimization_barrier(jnp.mean(values, 2)).reshape(batch, groups, -1), 2)
+        return lax.optimization_barrier(jnp.repeat(means, channels // groups, 1))[..., None]  # type: ignore[no-any-return]
+
+    mean, variance = _moments(ctx, planes, group_mean)
     scale = lax.rsqrt(variance + eps)
-    return [ctx.layouts.reshape(_normalize(ctx, grouped, mean, scale, weight, bias), x.shape), mean, scale]
+    y = _normalize(ctx, planes, mean, scale, _per_channel(weight, planes), _per_channel(bias, planes))
+    return [ctx.layouts.reshape(y, x.shape), *(each[:, :: channels // groups] for each in (mean, scale))]
 
 
 def _per_channel(values: Any, x: Array) -> Any:
@@ -77,7 +88,8 @@ def _batch_norm(
     eps: float,
 ) -> list[Any]:
     if training:
-        mean, variance = _moments(ctx, x, _other_axes(x))
+        x = ctx.layouts.fence(x)
+        mean, variance = _moments(ctx, x, _mean_over(_other_axes(x)))
     else:
         mean, variance = _per_channel(running_mean, x), _per_channel(running_var, x)
     scale = lax.rsqrt(variance + eps)
@@ -116,7 +128,7 @@ def _batch_norm_backward(
 ) -> list[Array]:
     mean = _per_channel(saved_mean if training else running_mean, x)
     scale = _per_channel(saved_scale if training else lax.rsqrt(widen(running_var) + eps), x)
-    axes, grad = _other_axes(x), ctx.map(widen, grad)
+    axes, grad = _other_axes(x), ctx.map(widen, ctx.layouts.fence(grad))
     normalized = ctx.map(lambda x, mean, scale: (widen(x) - mean) * scale, x, mean, scale)
     grad_bias = jnp.sum(grad, axes, keepdims=True)
     grad_weight = jnp.sum(ctx.map(lax.mul, grad, normalized), axes, keepdims=True)

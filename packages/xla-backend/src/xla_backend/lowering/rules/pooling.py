@@ -44,7 +44,7 @@ def _reduce(ctx: Context, x: Any, fill: Any, combine: Callable[[Any, Any], Any],
     margins = [(0, 0), *window.margins(x[0].shape[1:-1]), (0, 0)]
     size, stride, dilation = ((1, *values, 1) for values in (window.size, window.stride, window.dilation))
     fill = tuple(cast(value, array.dtype) for value, array in zip(fill, x, strict=True))
-    return lax.reduce_window(x, fill, combine, size, stride, margins, None, dilation)
+    return lax.reduce_window(tuple(jnp.broadcast_arrays(*x)), fill, combine, size, stride, margins, None, dilation)
 
 
 def _flat_positions(extent: Sizes) -> Array:
@@ -63,21 +63,39 @@ def _max_pool(rank: int, ctx: Context, x: Array, *args: Any) -> list[Array | Non
     if not ctx.wants(1):
         (values,) = _reduce(ctx, (x,), (lowest(x.dtype),), lambda a, b: (lax.max(a[0], b[0]),), window)
         return [_from_channels_last(ctx, values), None]
-    positions = jnp.broadcast_to(_flat_positions(x.shape[1:-1]), x.shape)
-    return [_from_channels_last(ctx, y) for y in _reduce(ctx, (x, positions), (lowest(x.dtype), -1), _larger, window)]
+    positions = _flat_positions(x.shape[1:-1])
+    values, chosen = _reduce(ctx, (x, positions), (lowest(x.dtype), -1), _larger, window)
+    return [_from_channels_last(ctx, jnp.broadcast_to(y, values.shape)) for y in (values, chosen)]
 
 
 def _max_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
-    extent = x.shape[-rank:]
+    extent, window = x.shape[-rank:], _window(rank, grad.shape, *args[:4])
     grad, chosen = widen(_to_channels_last(ctx, grad, rank)), _to_channels_last(ctx, args[-1], rank)
-    batch, channels = grad.shape[0], grad.shape[-1]
-    coordinates = (
-        lax.broadcasted_iota(np.int32, grad.shape, 0),
-        chosen,
-        lax.broadcasted_iota(np.int32, grad.shape, rank + 1),
-    )
-    summed = jnp.zeros((batch, math.prod(extent), channels), grad.dtype).at[coordinates].add(grad, mode="drop")
-    return _from_channels_last(ctx, summed.reshape(batch, *extent, channels))
+    is_unrolled = ctx.on_cpu and math.prod(window.overlap) <= _MAX_UNROLLED
+    summed = _collect(grad, chosen, extent, window) if is_unrolled else _scatter(grad, chosen, extent)
+    return _from_channels_last(ctx, summed)
+
+
+def _scatter(grad: Array, chosen: Array, extent: Sizes) -> Array:
+    batch, channel = (lax.broadcasted_iota(np.int32, grad.shape, dim) for dim in (0, grad.ndim - 1))
+    blank = jnp.zeros((len(grad), math.prod(extent), grad.shape[-1]), grad.dtype)
+    return blank.at[batch, chosen, channel].add(grad, mode="drop").reshape(len(grad), *extent, -1)
+
+
+def _collect(grad: Array, chosen: Array, extent: Sizes, window: Window) -> Array:
+    """Each element asks the few windows over it whether they chose it. Those of one stride's cell share them."""
+    rank, ones = len(extent), (1,) * len(extent)
+    dims = list(zip(extent, window.padding, window.stride, strict=True))
+    cells = tuple(math.ceil((length + pad) / step) for length, pad, step in dims)
+    over_cell = Window(window.overlap, ones, ones, tuple(count - 1 for count in window.overlap), cells)
+    grid = Window(ones, ones, ones, window.padding, tuple(map(operator.mul, cells, window.stride)))
+    split = itertools.chain(*zip(cells, window.stride, strict=True))
+    own = lax.optimization_barrier(grid.pad(_flat_positions(extent), -2).reshape(1, *split, 1))
+    inside = tuple(range(2, 2 * rank + 1, 2))
+    offers = zip(over_cell.taps(grad), over_cell.taps(cast(chosen, own.dtype), -1), strict=True)
+    terms = (jnp.where(lax.expand_dims(at, inside) == own, lax.expand_dims(part, inside), 0) for part, at in offers)
+    summed = lax.optimization_barrier(functools.reduce(operator.add, terms)).reshape(len(grad), *grid.positions, -1)
+    return summed[:, *(slice(pad, pad + length) for length, pad, _ in dims)]
 
 
 def _divisors(window: Window, extent: Sizes, counts_padding: bool, override: int | None) -> Any:

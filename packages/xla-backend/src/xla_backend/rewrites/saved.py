@@ -1,0 +1,76 @@
+"""What the forward pass saves for the backward one is private to the two, so it can stay channels-last."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from xla_backend._torch import fake_mode_of, min_cut_rematerialization_partition
+from xla_backend.nodes import base_of, is_view
+from xla_backend.rewrites.editing import Replacement
+from xla_backend.symbols import is_contiguous
+
+aten = torch.ops.aten
+
+_WINDOWED = (
+    aten.convolution,
+    aten.avg_pool2d,
+    aten.avg_pool3d,
+    aten.max_pool2d_with_indices,
+    aten.max_pool3d_with_indices,
+)
+_KEEP_ORDER = (
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten._native_batch_norm_legit_no_training,
+    aten._to_copy,
+    aten.cat,
+    aten.constant_pad_nd,
+    aten.native_dropout,
+    aten.native_group_norm,
+)
+
+
+def cut_saving_channels_last(
+    joint: fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """torch's cut of the joint graph. The copies that this adds cost nothing on XLA, which drops two transposes."""
+    forward, backward = min_cut_rematerialization_partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+    output, mode = forward.graph.output_node(), fake_mode_of(forward.graph)
+    results: list[Any] = list(output.args[0])
+    received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    # A tensor that the caller can reach keeps its version check.
+    public = {base_of(node) for node in results[:num_fwd_outputs] if isinstance(node, fx.Node)}
+    private = _channels_last(forward.graph) - public
+    for position, saved in enumerate(results):
+        if saved in private and saved.name in received and is_contiguous(saved.meta["val"]):
+            rank, operand = saved.meta["val"].ndim, received[saved.name]
+            results[position] = _permuted(Replacement(output, mode), saved, [0, *range(2, rank), 1])
+            operand.meta["val"] = results[position].meta["val"]
+            if readers := list(operand.users):
+                restored = _permuted(Replacement(min(readers), mode), operand, [0, rank - 1, *range(1, rank - 1)])
+                operand.replace_all_uses_with(restored, readers.__contains__)
+    output.args = (type(output.args[0])(results),)
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
+
+
+def _permuted(emit: Replacement, tensor: fx.Node, dims: list[int]) -> fx.Node:
+    return emit(aten.clone.default, emit(aten.permute.default, tensor, dims), memory_format=torch.contiguous_format)
+
+
+def _channels_last(graph: fx.Graph) -> set[fx.Node]:
+    """The tensors that the lowering will most likely hold in that order. A wrong guess costs only time."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        source = node.args[0] if node.target is operator.getitem else node
+        packet, value = getattr(source.target, "overloadpacket", None), node.meta.get("val")
+        if not isinstance(value, torch.Tensor) or value.ndim < 3 or is_view(node):
+            continue
+        keeps_order = packet in _KEEP_ORDER or torch.Tag.pointwise in getattr(source.target, "tags", ())
+        operands = (operand for operand in source.all_input_nodes if operand in found)
+        if packet in _WINDOWED or (keeps_order and any(operand.meta["val"].ndim == value.ndim for operand in operands)):
+            found.add(node)
+    return found
