@@ -102,10 +102,6 @@ def _arranged(attention: Attention, array: Array) -> Array:
 
 
 def _bias(attention: Attention, mask: Array) -> Array:
-    given, dtype = arguments(attention.ctx.node), attention.query.dtype
-    # torch expands a mask over the heads, which would have to be written out.
-    fake = value_of(given.get("attn_mask", given.get("attn_bias")))
-    if fake.ndim == 4 and fake.stride(1) == 0:
-        mask = mask[:, :1]
+    dtype = attention.query.dtype
     shape = (*mask.shape[:2], attention.query.shape[2], attention.key.shape[2])
     return jnp.broadcast_to(cast(jnp.maximum(mask, _HIDDEN[dtype]), dtype), shape)

@@ -38,11 +38,18 @@ def _named(ctx: Context, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
     return {**dict(zip(arguments(ctx.node), args, strict=False)), **kwargs}
 
 
+def _unexpanded(ctx: Context, mask: Array) -> Array:
+    """torch expands a mask over the batch, the heads or the queries, which would have to be written out."""
+    given = arguments(ctx.node)
+    strides = value_of(given.get("attn_mask", given.get("attn_bias"))).stride()
+    return mask[*(slice(None if stride else 1) for stride in strides[:-1])] if 0 in strides else mask
+
+
 def _attention(ctx: Context, given: dict[str, Any]) -> Attention | None:
     query, key, mask = given["query"], given["key"], given.get("attn_mask", given.get("attn_bias"))
     if not query.size or not key.size:
         return None
-    mask = None if mask is None else lax.expand_dims(mask, range(4 - mask.ndim))
+    mask = None if mask is None else lax.expand_dims(_unexpanded(ctx, mask), range(4 - mask.ndim))
     scale = query.shape[-1] ** -0.5 if given["scale"] is None else given["scale"]
     return Attention(ctx, query, key, given["value"], mask, given["is_causal"], scale)
 
