@@ -9,7 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.convolutions import by_patches, convolve, convolve_linearly, is_depthwise, suits_patches
+from xla_backend.lowering.convolutions import (
+    by_blocks,
+    by_patches,
+    convolve,
+    convolve_linearly,
+    is_depthwise,
+    suits_blocks,
+    suits_patches,
+)
 from xla_backend.lowering.dtypes import cast, opmath
 from xla_backend.lowering.windows import Window
 
@@ -29,9 +37,12 @@ def input_gradient(
 
 def weight_gradient(ctx: Context, grad: Array, x: Array, window: Window, groups: int, shape: Sequence[int]) -> Array:
     def forward(weight: Array) -> Array:
+        if not ctx.on_cpu or groups == 1 or is_depthwise(weight, groups):
+            return convolve_linearly(ctx, x, weight, window, groups)
         # XLA has no fast kernel for the weight's gradient of a grouped convolution.
-        method = by_patches if ctx.on_cpu and groups > 1 and not is_depthwise(weight, groups) else convolve_linearly
-        return method(ctx, x, weight, window, groups)
+        if suits_blocks(weight, groups):
+            return by_blocks(convolve_linearly, ctx, x, weight, window, groups)
+        return by_patches(ctx, x, weight, window, groups)
 
     return _transposed(forward, shape, grad)
 

@@ -7,6 +7,8 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,8 @@ from xla_backend.lowering.tiling import largest_divisor
 from xla_backend.lowering.windows import Window
 from xla_backend.lowering.winograd import tile_size, winograd
 
+Method: TypeAlias = Callable[[Context, Array, Array, Window, int], Array]
+
 _MAX_DEPTHWISE_TAPS = 81
 _MAX_PATCH_TAPS = 49
 _MIN_HALF_OUTPUTS = 128
@@ -30,10 +34,14 @@ _MAX_GROUPS = 32
 
 
 def convolve(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
-    if not ctx.on_cpu or is_depthwise(weight, groups):
+    if not ctx.on_cpu or is_depthwise(weight, groups) or not suits_blocks(weight, groups):
         return convolve_linearly(ctx, x, weight, window, groups)
     if groups > 1:
-        return _group_by_group(ctx, x, weight, window, groups)
+        y = by_blocks(convolve, ctx, x, weight, window, groups)
+        if _joined(weight, groups) == 1:
+            return y
+        # Zero times an infinity or a NaN would carry it into other groups.
+        return if_finite(y, y, lambda: _native(ctx, widen(x), widen(weight), window, groups))
     x = ctx.layouts.fence(x)
     prefers_patches = x.dtype == jnp.bfloat16 and suits_patches(len(x), weight, window)
     if opmath(x.dtype) == np.float32 and not prefers_patches and (size := tile_size(x, weight, window)):
@@ -87,23 +95,23 @@ def by_patches(ctx: Context, x: Array, weight: Array, window: Window, groups: in
     return product.reshape(x.shape[0], *window.positions, -1)
 
 
-def _group_by_group(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
+def _joined(weight: Array, groups: int) -> int:
+    return largest_divisor(groups, _GROUP_WIDTH * groups // len(weight))
+
+
+def suits_blocks(weight: Array, groups: int) -> bool:
+    return groups // _joined(weight, groups) <= _MAX_GROUPS
+
+
+def by_blocks(dense: Method, ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
     """XLA's grouped kernel runs at a quarter of its dense one. Narrow groups are joined, with zeros between them."""
-    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
-    joined = largest_divisor(groups, _GROUP_WIDTH // outputs)
+    outputs, inputs, joined = len(weight) // groups, weight.shape[1], _joined(weight, groups)
     count = groups // joined
-    if count > _MAX_GROUPS:
-        return convolve_linearly(ctx, x, weight, window, groups)
     on_diagonal = np.eye(joined, dtype=bool).reshape(joined, 1, joined, 1, 1)
     blocks = jnp.where(on_diagonal, weight.reshape(count, joined, outputs, 1, inputs, -1), 0)
-    blocks = blocks.reshape(count, joined * outputs, joined * inputs, *window.size)
-    y = jnp.concatenate(
-        [convolve(ctx, part, block, window, 1) for part, block in zip(jnp.split(x, count, -1), blocks, strict=True)], -1
-    )
-    if joined == 1:
-        return y
-    # Zero times an infinity or a NaN would carry it into other groups.
-    return if_finite(y, y, lambda: _native(ctx, widen(x), widen(weight), window, groups))
+    blocks = blocks.reshape(count * joined * outputs, joined * inputs, *window.size)
+    pairs = zip(jnp.split(x, count, -1), jnp.split(blocks, count), strict=True)
+    return jnp.concatenate([dense(ctx, part, block, window, 1) for part, block in pairs], -1)
 
 
 def _native(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from xla_backend._torch import OpOverload, core_aten_decompositions, get_decompositions
 from xla_backend.lowering.registry import rule_for
+from xla_backend.rewrites.encoder_layer import ENCODER_DECOMPOSITIONS
 from xla_backend.rewrites.foreach import foreach_decompositions
 from xla_backend.rewrites.spacing import spacing_decompositions
 
@@ -72,6 +73,7 @@ def _candidates() -> dict[Any, Callable[..., Any]]:
         **spacing_decompositions(),
         **get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()]),
         **foreach_decompositions(),
+        **ENCODER_DECOMPOSITIONS,
         **{op: functools.partial(_copy_of_view, view) for op, view in _COPIED_VIEWS.items()},
         aten.addbmm.default: _addbmm,
         aten._weight_norm_interface_backward.default: _weight_norm_backward,

@@ -4,17 +4,18 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from torch import fx
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import cast, widen
+from xla_backend.lowering.dtypes import cast, opmath, widen
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.rules.indexing import checked, take_slices
 from xla_backend.lowering.support import aten
 from xla_backend.nodes import arguments
 
 _SUM, _MEAN, _MAX = range(3)
+_MAX_UNROLLED = 32
 
 
 def _bag_of_each(index: Array, offsets: Array) -> Array:
@@ -58,14 +59,26 @@ def _embedding_bag(
     ctx.check(jnp.diff(offsets, append=len(index)) >= 0)
     if not index.size:
         return [0, 0, 0, 0]
-    rows = widen(take_slices(ctx, weight, 0, checked(ctx, index, len(weight))))
-    bags = _bag_unless_padding(index, offsets, padding)
+    index, bags = checked(ctx, index, len(weight)), _bag_unless_padding(index, offsets, padding)
     sizes = jnp.zeros(ctx.shapes[2], np.int64).at[bags].add(1, mode="drop")
     if mode == _MAX:
-        largest, sources = _largest(rows, index, bags, ctx.shape)
+        largest, sources = _largest(widen(take_slices(ctx, weight, 0, index)), index, bags, ctx.shape)
         return [largest, _bag_of_each(index, offsets), sizes, sources]
-    rows = rows if scales is None else rows * widen(scales)[:, None]
-    total = jnp.zeros(ctx.shape, rows.dtype).at[bags].add(rows, mode="drop")
+
+    def terms(start: int = 0, step: int = 1) -> Array:
+        rows = widen(take_slices(ctx, weight, 0, index[start::step]))
+        return rows if scales is None else rows * widen(scales)[start::step, None]
+
+    def sum_any_bags() -> Array:
+        return jnp.zeros(ctx.shape, opmath(weight.dtype)).at[bags].add(terms(), mode="drop")
+
+    length, extra = divmod(len(index), max(ctx.shape[0], 1))
+    if ctx.on_cpu and all(ctx.shape) and not extra and length <= _MAX_UNROLLED:
+        # Bags of one length, as a matrix of indices gives, sum in one loop that stores no rows.
+        is_even = jnp.all(bags == jnp.arange(len(index)) // length)
+        total = lax.cond(is_even, lambda: sum(terms(start, length) for start in range(length)), sum_any_bags)
+    else:
+        total = sum_any_bags()
     if mode == _MEAN:
         total /= cast(jnp.maximum(sizes[: len(total), None], 1), total.dtype)
     return [total, _bag_of_each(index, offsets), sizes, 0]

@@ -13,6 +13,7 @@ from torch import fx
 
 from xla_backend.lowering.context import Context, Patch
 from xla_backend.lowering.dtypes import cast, highest, is_inexact, lowest, widen
+from xla_backend.lowering.layout import stored
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import Operand, aten
 from xla_backend.nodes import tensors_in
@@ -127,9 +128,26 @@ def _index_put(ctx: Context, x: Array, indices: Sequence[Array | None], values: 
     if first.dtype in (np.bool_, np.uint8):
         mask = first.reshape(first.shape + (1,) * (x.ndim - dim - first.ndim))
         return jnp.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
-    result = _combine(x.at[_subscript(ctx, x, indices)], values, accumulate)
+    subscript = _subscript(ctx, x, indices)
+    if ctx.on_cpu and dim and values.size >= x.size // 2 and all(index is not None for index in indices[dim:]):
+        return _put_rows(ctx, x, dim, subscript[dim:], values, accumulate)
+    result = _combine(x.at[subscript], values, accumulate)
     is_one_row = not accumulate and len(indices) == dim + 1 and first.shape == (1,)
     return _noting_patch(ctx, result, x, dim, first, values) if is_one_row else result
+
+
+def _put_rows(ctx: Context, x: Array, dim: int, indices: Sequence[Array], values: Array, accumulate: bool) -> Array:
+    """For indices of neighbouring dimensions from `dim`. With those outermost, each write is one run of memory."""
+    picked = np.broadcast_shapes(*(index.shape for index in indices))
+    shape = (*x.shape[:dim], *picked, *x.shape[dim + len(indices) :])
+    values = values if values.shape == shape else jnp.broadcast_to(values[(0,) * (values.ndim - len(shape))], shape)
+
+    def outermost(count: int, rank: int) -> list[int]:
+        return [*range(dim, dim + count), *range(dim), *range(dim + count, rank)]
+
+    order = outermost(len(indices), x.ndim)
+    rows = stored(ctx.layouts.permute(values, outermost(len(picked), values.ndim)))
+    return ctx.layouts.restore(_combine(stored(ctx.layouts.permute(x, order)).at[*indices], rows, accumulate), order)
 
 
 def _noting_patch(ctx: Context, result: Array, x: Array, dim: int, index: Array, values: Array) -> Array:

@@ -9,21 +9,36 @@ import numpy as np
 from jax import Array, lax
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import is_float, widen
+from xla_backend.lowering.dtypes import cast, is_float, widen
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import aten
 
+_INT64 = np.dtype(np.int64)
+_LARGEST_RANK = 2**31 - 1
 
-def sort_order(x: Array, dim: int, descending: bool) -> Array:
+
+def _sort_order(ctx: Context, x: Array, dim: int, descending: bool) -> Array:
     """The indices that sort `x` stably, with NaN as the largest value."""
-    return jnp.argsort(x, dim, stable=True, descending=descending)
+    if not ctx.on_cpu or x.dtype.itemsize > 4 or x.dtype == np.uint32 or x.shape[dim] >= 2**32:
+        return jnp.argsort(x, dim, stable=True, descending=descending)
+    # XLA sorts plain integers four times as fast as pairs, so each holds a rank above a position.
+    ranks = cast(_as_ranks(widen(x)) if is_float(x.dtype) else x, _INT64)
+    packed = (~ranks if descending else ranks) << 32 | lax.broadcasted_iota(_INT64, x.shape, dim % x.ndim)
+    return lax.sort(packed, dim, is_stable=False) & (2**32 - 1)
+
+
+def _as_ranks(x: Array) -> Array:
+    """Integers in the order of these float32 values, with one for both zeros and one for every NaN."""
+    bits = lax.bitcast_convert_type(x, np.int32)
+    magnitude = bits & _LARGEST_RANK
+    return jnp.where(jnp.isnan(x), _LARGEST_RANK, jnp.where(bits < 0, -magnitude, magnitude))
 
 
 @lowers(aten.sort.default)
 def _sort(ctx: Context, x: Array, dim: int, descending: bool) -> list[Array | int]:
     if not x.ndim or not x.size:
         return [x, 0]
-    order = sort_order(x, dim, descending)
+    order = _sort_order(ctx, x, dim, descending)
     return [jnp.take_along_axis(x, order, dim, mode="promise_in_bounds"), order]
 
 
@@ -39,14 +54,14 @@ def _topk(ctx: Context, x: Array, k: int, dim: int, largest: bool, _sorted: bool
         keys = jnp.where(jnp.isnan(x), np.nan, widen(x))
         order = jnp.moveaxis(lax.top_k(jnp.moveaxis(keys if largest else -keys, dim, -1), k)[1], -1, dim)
     else:
-        order = lax.slice_in_dim(sort_order(x, dim, largest), 0, k, axis=dim % x.ndim)
+        order = lax.slice_in_dim(_sort_order(ctx, x, dim, largest), 0, k, axis=dim % x.ndim)
     return [jnp.take_along_axis(x, order, dim, mode="promise_in_bounds"), order]
 
 
-def _ranked(x: Array, dim: int, rank: Callable[[Array], Any]) -> list[Array]:
+def _ranked(ctx: Context, x: Array, dim: int, rank: Callable[[Array], Any]) -> list[Array]:
     """The value and the index at some place in sorted order. `rank` finds the place, given rows of sorted values."""
     rows = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
-    order = sort_order(rows, -1, descending=False)
+    order = _sort_order(ctx, rows, -1, descending=False)
     ordered = jnp.take_along_axis(rows, order, -1, mode="promise_in_bounds")
     place = jnp.broadcast_to(rank(ordered), rows.shape[:-1])[..., None]
     return [jnp.take_along_axis(part, place, -1, mode="clip") for part in (ordered, order)]
@@ -68,12 +83,12 @@ def _end_of_longest_run(ordered: Array) -> Array:
 
 
 def _median_of_all(rank: Callable[[Array], Array], ctx: Context, x: Array) -> Any:
-    return _ranked(x.reshape(-1), 0, rank)[0] if x.size else np.nan
+    return _ranked(ctx, x.reshape(-1), 0, rank)[0] if x.size else np.nan
 
 
-lowers(aten.kthvalue.default)(lambda ctx, x, k, dim, _keepdim: _ranked(x, dim, lambda _: k - 1))
-lowers(aten.mode.default)(lambda ctx, x, dim, _keepdim: _ranked(x, dim, _end_of_longest_run))
-lowers(aten.median.dim)(lambda ctx, x, dim, _keepdim: _ranked(x, dim, _middle_or_first_nan))
-lowers(aten.nanmedian.dim)(lambda ctx, x, dim, _keepdim: _ranked(x, dim, _middle_of_numbers))
+lowers(aten.kthvalue.default)(lambda ctx, x, k, dim, _keepdim: _ranked(ctx, x, dim, lambda _: k - 1))
+lowers(aten.mode.default)(lambda ctx, x, dim, _keepdim: _ranked(ctx, x, dim, _end_of_longest_run))
+lowers(aten.median.dim)(lambda ctx, x, dim, _keepdim: _ranked(ctx, x, dim, _middle_or_first_nan))
+lowers(aten.nanmedian.dim)(lambda ctx, x, dim, _keepdim: _ranked(ctx, x, dim, _middle_of_numbers))
 lowers(aten.median.default)(functools.partial(_median_of_all, _middle_or_first_nan))
 lowers(aten.nanmedian.default)(functools.partial(_median_of_all, _middle_of_numbers))

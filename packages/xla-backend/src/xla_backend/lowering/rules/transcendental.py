@@ -2,12 +2,17 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from xla_backend.lowering.dtypes import is_complex
+from xla_backend.lowering.simplifier import divide
 from xla_backend.lowering.support import aten, elementwise
 
+# That of jaxlib 0.10.2 returns garbage from 512-bit vectors.
+_HAS_SOUND_ATAN = jax.__version_info__ >= (0, 12)
 _NAMED_ALIKE = "acos acosh asin asinh atanh cos cosh erf erfc exp expm1 log log1p rsqrt sin sinh sqrt tan tanh"
 
 for _name in _NAMED_ALIKE.split():
@@ -28,8 +33,16 @@ def _erfinv(x: Array) -> Array:
 
 
 def _atan2(y: Array, x: Array) -> Array:
-    # XLA turns atan2(y, 1) into its own atan, which in jaxlib 0.10.2 returns garbage from 512-bit vectors.
-    return jnp.arctan2(y, jnp.where(y != y, y, x))
+    if y.dtype != np.float32 or not _HAS_SOUND_ATAN:
+        # XLA would turn atan2(y, 1) into its own atan.
+        return jnp.arctan2(y, jnp.where(y != y, y, x))
+    # XLA vectorises atan, and calls the C library for each element of atan2.
+    rise, run = jnp.abs(y), jnp.abs(x)
+    is_steep = rise > run
+    slope = divide(jnp.where(is_steep, run, rise), jnp.where(is_steep, rise, run))
+    angle = lax.atan(jnp.where(rise == run, jnp.sign(rise), slope))
+    angle = jnp.where(is_steep, math.pi / 2 - angle, angle)
+    return jnp.copysign(jnp.where(jnp.signbit(x), math.pi - angle, angle), y)
 
 
 elementwise(aten.atan2.default)(_atan2)
