@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import opmath, widen
-from xla_backend.lowering.layout import stored
+from xla_backend.lowering.dtypes import cast, opmath, widen
+from xla_backend.lowering.layout import VECTOR_LANES, stored
 from xla_backend.lowering.products import contract
 from xla_backend.lowering.shortcuts import if_finite
 from xla_backend.lowering.tiling import largest_divisor
@@ -27,6 +27,7 @@ Method: TypeAlias = Callable[[Context, Array, Array, Window, int], Array]
 
 _MAX_DEPTHWISE_TAPS = 81
 _MAX_PATCH_TAPS = 49
+_MAX_SHIFTS = 9
 _MIN_HALF_OUTPUTS = 128
 _MAX_PATCHES_SIZE = 2**24
 _GROUP_WIDTH = 32
@@ -47,8 +48,10 @@ def convolve(ctx: Context, x: Array, weight: Array, window: Window, groups: int)
     if opmath(x.dtype) == np.float32 and not prefers_patches and (size := tile_size(x, weight, window)):
         x, weight = widen(x), widen(weight)
         return winograd(ctx, x, weight, window, size, lambda: _native(ctx, x, weight, window, groups))
+    if _suits_shifts(x, weight, window):
+        return _by_shifts(ctx, x, weight, window)
     # XLA would pull the product into a reduction that follows, such as a global pool, where it runs at half speed.
-    return lax.optimization_barrier(convolve_linearly(ctx, x, weight, window, groups))  # type: ignore[no-any-return]
+    return ctx.layouts.fence(convolve_linearly(ctx, x, weight, window, groups))
 
 
 def convolve_linearly(ctx: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
@@ -93,6 +96,32 @@ def by_patches(ctx: Context, x: Array, weight: Array, window: Window, groups: in
         by_group = patches.reshape(-1, groups, depth).swapaxes(0, 1)
         product = contract(ctx, by_group, weight.reshape(groups, -1, depth), 2, 2, batch=1).swapaxes(0, 1)
     return product.reshape(x.shape[0], *window.positions, -1)
+
+
+def _suits_shifts(x: Array, weight: Array, window: Window) -> bool:
+    keeps_size = set(window.stride) == {1} and window.positions == x.shape[1:-1]
+    return keeps_size and 1 < window.area <= _MAX_SHIFTS and 4 * math.prod(x.shape[:-1]) <= len(weight)
+
+
+def _by_shifts(ctx: Context, x: Array, weight: Array, window: Window) -> Array:
+    """Patches for few positions. With channels first, each tap is one flat shift, and the weight needs no repacking."""
+    order, extent, count = (x.ndim - 1, *range(x.ndim - 1)), x.shape[1:-1], math.prod(x.shape[:-1])
+    lanes = math.ceil(count / VECTOR_LANES) * VECTOR_LANES
+    moves = np.array(window.offsets()) - window.padding
+    shifts = moves @ [math.prod(extent[dim + 1 :]) for dim in range(len(extent))]
+    seen = moves[:, None] + np.stack(np.unravel_index(np.arange(lanes) % math.prod(extent), extent), 1)
+    is_inside = ((seen >= 0) & (seen < extent)).all(2)
+
+    reach = int(abs(shifts).max())
+    flat = ctx.layouts.permute(x, order).reshape(-1, 1, count)
+    flat = lax.optimization_barrier(jnp.pad(flat, ((0, 0), (0, 0), (reach, reach + lanes - count))))
+    # Selected, not stacked, so that one loop writes them all.
+    tap, patches = lax.broadcasted_iota(np.int32, (1, window.area, 1), 1), cast(0, x.dtype)
+    for index, start in enumerate(reach + shifts):
+        patches = jnp.where(tap == index, flat[..., start : start + lanes], patches)
+    patches = lax.optimization_barrier(jnp.where(is_inside, patches, 0)).reshape(-1, lanes)
+    product = lax.optimization_barrier(contract(ctx, weight.reshape(len(weight), -1), patches, 1, 0))
+    return ctx.layouts.restore(product[:, :count].reshape(-1, *x.shape[:-1]), order)
 
 
 def _joined(weight: Array, groups: int) -> int:

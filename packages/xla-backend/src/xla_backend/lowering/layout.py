@@ -14,7 +14,7 @@ from jax import Array, lax
 
 Order: TypeAlias = tuple[int, ...]
 
-_VECTOR_LANES = 16
+VECTOR_LANES = 16
 _MIN_FLATTENED = 2**14
 # XLA leaves smaller arrays to its own loops, which fuse well.
 _MIN_FENCED = 2**12
@@ -104,7 +104,7 @@ class Layouts:
         """XLA vectorises only the last dimension, so a large array with a short one, like a 3x3 weight, goes flat."""
         shapes = {operand.shape for operand in operands if isinstance(operand, Array) and operand.ndim}
         shape = shapes.pop() if self._is_tuned and len(shapes) == 1 else ()
-        if math.prod(shape) < _MIN_FLATTENED or next(size for size in reversed(shape) if size > 1) >= _VECTOR_LANES:
+        if math.prod(shape) < _MIN_FLATTENED or next(size for size in reversed(shape) if size > 1) >= VECTOR_LANES:
             return function(*operands)
         flat = function(*(self._flat(operand) if np.ndim(operand) else operand for operand in operands))
         if np.ndim(flat) == 0:

@@ -18,8 +18,8 @@ from xla_backend.lowering.windows import Window
 # Where the polynomials are evaluated, besides infinity. Points near 1 in size lose the least precision.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # With fewer of either, transforming the image or the weight costs more than the products save.
-_MIN_CHANNELS = 128
-_MIN_TILES = 96
+_MIN_CHANNELS = 64
+_MIN_TILES = 48
 
 
 def tile_size(x: Array, weight: Array, window: Window) -> int | None:

@@ -39,7 +39,7 @@ def _encoder_layer(
 ) -> Any:
     first_norm, second_norm, widening, narrowing = (rest[at : at + 2] for at in range(0, 8, 2))
     mask, mask_type = (*rest[8:], None, None)[:2]
-    if x.is_nested or x.device.type != "cpu" or not x.numel():
+    if x.is_nested or x.device.type != "cpu" or not x.numel() or torch.is_autocast_enabled("cpu"):
         return NotImplemented
 
     def attention(x: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def _convolution(
         y = input_gradient(ctx, x, weight, window, groups, [ctx.shape[dim] for dim in order])
     else:
         y = convolve(ctx, x, weight, window, groups)
-    return ctx.layouts.restore(y if bias is None else y + cast(bias, y.dtype), order)
+    return ctx.layouts.restore(y if bias is None else ctx.map(jnp.add, y, cast(bias, y.dtype)), order)
 
 
 @lowers(aten.convolution_backward.default, refuse=_refuse_non_floats)
