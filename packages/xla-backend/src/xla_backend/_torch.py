@@ -37,6 +37,7 @@ __all__ = [
 to_dlpack: Callable[[torch.Tensor], Any] = torch._C._to_dlpack
 from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 assert_async: Callable[..., None] = torch._assert_async
+unflatten: Callable[[torch.Tensor, list[torch.Tensor]], Sequence[torch.Tensor]] = torch._utils._unflatten_dense_tensors
 foreach_copy_: Callable[..., Any] = torch._foreach_copy_
 
 # Looked up through torch's own library, to get the OpenMP that it was linked with, if any. 1 is `omp_pause_soft`.

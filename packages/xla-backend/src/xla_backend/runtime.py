@@ -47,6 +47,11 @@ class Program:
         results = enumerate(self._results)
         return {at: states[name] for at, node in results if (name := node.meta.get("next_state", "")) in states}
 
+    @property
+    def transient(self) -> list[int]:
+        """The outputs that are only copied into inputs. Nobody keeps them, so they may be views of one tensor."""
+        return [at for at, node in enumerate(self._results) if node.meta.get("is_transient")]
+
 
 class Runtime(Protocol):
     """Compiles and runs the operators that it supports."""

@@ -12,9 +12,15 @@ from xla_backend._torch import foreach_copy_
 from xla_backend.counters import count_copy
 from xla_backend.nodes import is_mutation, is_scalar, value_of
 
+aten = torch.ops.aten
+
+# Views that do not depend on where their tensor lies in its storage.
+_PLAIN_VIEWS = (aten.view.default, aten._unsafe_view.default, aten.permute.default, aten.transpose.int)
+
 
 def schedule_write_backs(host: fx.GraphModule, updates: Sequence[fx.Node]) -> None:
     graph = host.graph
+    _mark_transient_results(host, set(updates))
     # FSDP frees a storage after writing to it, so beside other mutations each write keeps its place.
     if not any(update.users for update in updates) and not any(map(is_mutation, set(graph.nodes) - set(updates))):
         for update in updates:
@@ -34,6 +40,21 @@ def schedule_write_backs(host: fx.GraphModule, updates: Sequence[fx.Node]) -> No
         if "write_back" in update.meta:
             given: tuple[Any, ...] = (update.target, update.meta["write_back"], *update.args)
             update.target, update.args = _write_part, given
+
+
+def _mark_transient_results(host: fx.GraphModule, updates: set[fx.Node]) -> None:
+    """See `Program.transient`."""
+
+    def is_only_written_back(node: fx.Node) -> bool:
+        return all(
+            user.args[0] is not node if user in updates else user.target in _PLAIN_VIEWS and is_only_written_back(user)
+            for user in node.users
+        )
+
+    for call in host.graph.find_nodes(op="call_module"):
+        results = getattr(host, call.target).graph.output_node().args[0]
+        for item in filter(is_only_written_back, call.users):
+            results[item.args[1]].meta["is_transient"] = True
 
 
 def _offer_in_place(host: fx.GraphModule, copies: Sequence[fx.Node], updates: Sequence[fx.Node]) -> None:

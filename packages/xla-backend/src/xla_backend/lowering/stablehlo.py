@@ -1,6 +1,6 @@
 """A whole program as StableHLO, and how tensors cross into and out of it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -32,7 +32,8 @@ class Convention:
 
     A program that draws random numbers, or that `is_fenced`, takes an int64 scalar after its operands: the seed.
     One that checks its data, or that `is_fenced`, returns after its results whether every check passed.
-    `in_place` maps results to the operands whose memory they take over.
+    `in_place` maps results to the operands whose memory they take over. The results of each of `bundles` are
+    flattened into one array, which comes after the other results.
     """
 
     inputs: list[Layout]
@@ -40,12 +41,17 @@ class Convention:
     takes_seed: bool
     is_fenced: bool = False
     in_place: Mapping[int, int] = field(default_factory=dict)
+    bundles: Sequence[Sequence[int]] = ()
     as_bytes: Collection[torch.dtype] = NARROW_FLOATS
 
     @classmethod
     def of(cls, program: Program) -> Self:
         inputs, outputs = list(map(layout_of, program.inputs)), list(map(layout_of, program.outputs))
         return cls(inputs, outputs, any(map(is_random, all_nodes(program.module))))
+
+    @property
+    def unbundled(self) -> list[int]:
+        return sorted(set(range(len(self.outputs))).difference(*self.bundles))
 
     def wire_dtype(self, layout: Layout) -> torch.dtype:
         return torch.uint8 if layout.dtype in self.as_bytes else layout.dtype
@@ -65,6 +71,9 @@ def trace_program(program: Program, convention: Convention, target: Target) -> j
         if scope.checks:
             for result, operand in convention.in_place.items():
                 results[result] = lax.select(scope.passed(), results[result], operands[operand])
+        # The barrier keeps what makes them out of the concatenation, which would then run one element at a time.
+        bundles = (lax.optimization_barrier([results[at].reshape(-1) for at in each]) for each in convention.bundles)
+        results = [*(results[at] for at in convention.unbundled), *(lax.concatenate(parts, 0) for parts in bundles)]
         return [*results, scope.passed()] if scope.checks or convention.is_fenced else results
 
     operands = [
@@ -82,7 +91,8 @@ def emit_stablehlo(traced: jax.stages.Traced, convention: Convention, target: Ta
     """The MLIR module."""
     with own_jax_settings():
         module = traced.lower(lowering_platforms=(target.platform,)).compiler_ir()
-    alias_operands(module, {operand: result for result, operand in convention.in_place.items()})
+    places = {result: place for place, result in enumerate(convention.unbundled)}
+    alias_operands(module, {operand: places[result] for result, operand in convention.in_place.items()})
     return module
 
 

@@ -1,11 +1,13 @@
 """A compiled program as a function of tensors."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from xla_transfer import Binder, Layout
 
+from xla_backend._torch import unflatten
 from xla_backend.counters import count_copy
 from xla_backend.lowering.layout import inverse
 from xla_backend.lowering.stablehlo import NARROW_FLOATS, Convention
@@ -30,11 +32,15 @@ class PjrtExecutable:
             [layout._replace(device=program.device) for layout in convention.inputs],
             on_copy=lambda position, reason, size: count_copy(reason, size, inputs[position]),
         ).bind
+        outputs, unbundled = program.outputs, convention.unbundled
         self._states = [
-            (result, operand, StateSlot(device, convention.inputs[operand]))
+            (unbundled.index(result), operand, StateSlot(device, convention.inputs[operand]))
             for result, operand in convention.in_place.items()
         ]
-        self._exporters = [_exporter(device, *pair) for pair in zip(program.outputs, convention.outputs, strict=True)]
+        self._exporters = [_exporter(device, outputs[at], convention.outputs[at]) for at in unbundled]
+        self._exporters += [device.export] * len(convention.bundles)
+        self._bundled = [[torch.empty(outputs[at].shape, device="meta") for at in each] for each in convention.bundles]
+        self._order = inverse([*unbundled, *itertools.chain(*convention.bundles)])
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if self._states:
@@ -70,7 +76,11 @@ class PjrtExecutable:
     def _finish(self, results: list[list[Any]], exporters: Sequence[_Exporter]) -> list[torch.Tensor]:
         if len(results) > len(exporters):
             self._device.verify(results.pop()[0])
-        return [export(result) for export, (result,) in zip(exporters, results, strict=True)]
+        tensors = [export(result) for export, (result,) in zip(exporters, results, strict=True)]
+        if not (count := len(self._bundled)):
+            return tensors
+        tensors[-count:] = itertools.chain(*map(unflatten, tensors[-count:], self._bundled))
+        return [tensors[at] for at in self._order]
 
 
 def _exporter(device: Device, promise: torch.Tensor, layout: Layout) -> _Exporter:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 _FLAGS = {"xla_allow_excess_precision": False}
 # Below this, a copy back costs less than keeping track of a buffer.
 _MIN_IN_PLACE_BYTES = 2**16
+_MIN_BUNDLE = 8
 
 
 class PjrtRuntime:
@@ -46,7 +48,8 @@ class PjrtRuntime:
         # A user's rule can call anything, so only what it emits identifies it.
         emitted = self._lower(program) if interpreter.uses_user_rules(program.module) else ""
         versions = f"{jax.__version__} {jaxlib.version.__version__} {self._device.description}"
-        return f"{versions} {os.environ.get('XLA_FLAGS', '')} {self._convention(program).in_place} {emitted}"
+        convention = self._convention(program)
+        return f"{versions} {os.environ.get('XLA_FLAGS', '')} {convention.in_place} {convention.bundles} {emitted}"
 
     def serialize(self, executable: Executable) -> bytes:
         assert isinstance(executable, PjrtExecutable)
@@ -64,6 +67,7 @@ class PjrtRuntime:
 
     def _convention(self, program: Program) -> Convention:
         convention = Convention.of(program)
+        convention = dataclasses.replace(convention, bundles=_bundles(program, convention))
         if self._device.is_asynchronous:
             return dataclasses.replace(convention, is_fenced=True)
         inputs = program.inputs
@@ -82,6 +86,17 @@ class PjrtRuntime:
 
     def _wrap(self, loaded: Any, program: Program) -> Executable:
         return PjrtExecutable(loaded, self._device, program, self._convention(program))
+
+
+def _bundles(program: Program, convention: Convention) -> list[list[int]]:
+    """Each result costs microseconds to hand over, and an optimizer's step has hundreds of small ones."""
+    outputs, by_dtype = program.outputs, defaultdict(list)
+    for at in program.transient:
+        tensor = outputs[at]
+        is_plain = tensor.is_contiguous() and not tensor.storage_offset() and tensor.dtype not in convention.as_bytes
+        if is_plain and 0 < tensor.nbytes < _MIN_IN_PLACE_BYTES:
+            by_dtype[tensor.dtype].append(at)
+    return [bundle for bundle in by_dtype.values() if len(bundle) >= _MIN_BUNDLE]
 
 
 class CudaRuntime(PjrtRuntime):
