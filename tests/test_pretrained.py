@@ -125,15 +125,15 @@ def test_the_trainer_fine_tunes_as_it_does_in_eager(tmp_path):
         )
         rows = [{"input_ids": tokens()[0], "labels": index % 2} for index in range(8)]
         arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=5, logging_steps=1, save_strategy="no", use_cpu=True, report_to=[]
+            tmp_path, max_steps=5, logging_steps=1, use_cpu=True, report_to=[], torch_compile_backend=backend
         )
-        if backend:
-            model.compile(backend=backend)
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
         trainer.train()
         return [entry["loss"] for entry in trainer.state.log_history[:-1]]
 
     torch.compiler.reset()
     xla_backend.reset_stats()
-    torch.testing.assert_close(losses("xla"), losses(), rtol=1e-3, atol=1e-3)
+    xla_backend.register_with_accelerate()
+    expected = losses()
+    torch.testing.assert_close(losses("xla"), expected, rtol=1e-3, atol=1e-3)
     assert (xla_backend.stats().executions, xla_backend.stats().fallback_ops) == (10, {})

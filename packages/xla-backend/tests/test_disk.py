@@ -50,6 +50,15 @@ def test_a_hit_skips_lowering_and_ignores_the_weights_values(monkeypatch):
     assert after_restart(torch.nn.Linear(4, 3).requires_grad_(False), [Y]) == LOADED
 
 
+def test_a_program_with_a_large_workspace_is_kept_too():
+    def normalise(x, y):
+        first, second = (x * y).softmax(0), (x + y).softmax(1)
+        return (first @ second[:, :1] + second @ first[:, :1]).mean()
+
+    arguments = torch.rand(2560, 1), torch.rand(2560)
+    assert [after_restart(normalise, arguments) for _ in range(2)] == [COMPILED, LOADED]
+
+
 def test_a_bucket_is_loaded_for_other_sizes():
     for lengths, expected in [((2, 3, 4, 9), (4, 0)), ((2, 3, 4, 11), (0, 4))]:
         calls = [(torch.randn(length),) for length in lengths]

@@ -114,3 +114,9 @@ def test_the_command_line_checks_the_installation_and_clears_the_cache(tmp_path,
     assert all(part in shown for part in (torch.__version__.partition("+")[0], "matches eager", "1 executables"))
     assert main(["clear-cache"]) == 0
     assert "0 executables" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["cache", "clear-cache"])
+def test_the_command_line_says_when_the_cache_is_off(command, capsys):
+    assert main([command]) == 0
+    assert capsys.readouterr().out.split() == ["disk", "cache", "off"]

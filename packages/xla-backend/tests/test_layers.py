@@ -40,6 +40,10 @@ CONVOLUTIONS = {
     "pointwise": (F.conv2d, (2, 6, 7, 7), (5, 6, 1, 1), {"stride": 2}),
     "padded pointwise": (F.conv2d, (1, 6, 4, 4), (5, 6, 1, 1), {"padding": 1}),
     "few positions": (F.conv2d, (2, 8, 4, 4), (32, 8, 3, 3), {"padding": 1, "stride": 2}),
+    "shifted": (F.conv2d, (2, 5, 3, 4), (96, 5, 3, 3), {"padding": 1}),
+    "shifted and dilated": (F.conv2d, (1, 5, 4, 5), (80, 5, 3, 2), {"padding": (2, 1), "dilation": 2}),
+    "shifted 1d": (F.conv1d, (3, 4, 6), (72, 4, 5), {"padding": 2}),
+    "many narrow groups": (F.conv2d, (2, 64, 6, 6), (64, 4, 3, 3), {"padding": 1, "groups": 16}),
     "window beyond the image": (F.conv2d, (9, 4, 2, 2), (4, 4, 3, 3), {"padding": 1}),
     "depthwise": (F.conv2d, (2, 8, 9, 9), (8, 1, 3, 3), {"padding": 1, "groups": 8, "stride": 2}),
     "depthwise multiplier": (F.conv2d, (2, 4, 6, 6), (8, 1, 3, 3), {"groups": 4}),
@@ -61,6 +65,14 @@ CONVOLUTIONS = {
 def test_convolution(name):
     convolve, image, weight, options = CONVOLUTIONS[name]
     check(lambda x, w, b: convolve(x, w, b, **options), image, weight, weight[:1])
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 20, 20), (1, 8, 4, 4), (2, 8, 150)])
+def test_convolutions_of_small_integers_are_exact_in_bfloat16(shape):
+    convolve = F.conv2d if len(shape) == 4 else F.conv1d
+    shapes = shape, (128, 8, *[3] * (len(shape) - 2))
+    calls = [[torch.randint(-1, 2, each).bfloat16() for each in shapes] for _ in range(2)]
+    assert_matches_eager(lambda x, w: [convolve(x, w, None, step, 1) for step in (1, 2)], calls, rtol=0, atol=0)
 
 
 def test_a_nan_or_an_infinity_reaches_only_the_windows_that_hold_it():
@@ -95,6 +107,54 @@ def test_a_residual_block_keeps_its_layout_and_statistics(training):
     assert_matches_eager(block, map(arguments, (torch.contiguous_format, torch.channels_last)), **LONG_SUMS)
 
 
+@pytest.mark.parametrize(("dynamic", "fallback_ops"), [(False, []), (True, []), (False, ["convolution_backward"])])
+def test_activations_are_saved_channels_last(dynamic, fallback_ops):
+    def network(x, w):
+        hidden = F.conv2d(x, w).tanh()
+        return F.conv2d(F.max_pool2d(F.conv2d(hidden, w).sin(), 2, 1), w).sum(1), hidden
+
+    calls = [[torch.randn(shape).div(3).requires_grad_() for shape in ((n, 3, 9, 8), (3, 3, 2, 2))] for n in (2, 4)]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        options = {"fallback_ops": fallback_ops}
+        assert_matches_eager(network, calls, dynamic=dynamic, options=options, **LONG_SUMS)
+    assert (2, 7, 6, 3) in saved
+    assert (2, 8, 7, 3) not in saved, "the caller holds that one"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_gradient_of_random_max_pools(seed):
+    chance = random.Random(seed)
+
+    def settings():
+        size = [chance.randint(1, 4) for _ in range(2)]
+        stride, dilation = ([chance.randint(1, limit) for _ in size] for limit in (5, 2))
+        return size, stride, [chance.randint(0, each // 2) for each in size], dilation, chance.random() < 0.5
+
+    drawn = [settings() for _ in range(4)]
+    check(lambda x: [F.max_pool2d(x, *each) for each in drawn], (2, 3, chance.randint(8, 13), chance.randint(8, 13)))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_the_gradient_of_upsampling(mode):
+    check(lambda x: (F.interpolate(x, (9, 13), mode=mode), x[:, torch.tensor([2, -1, 2, 0])]), (2, 3, 5, 6))
+
+
+@pytest.mark.filterwarnings("ignore:Converting mask", "ignore:Support for mismatched")
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_encoder_layer(norm_first):
+    activation = "gelu" if norm_first else "relu"
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.1, activation, batch_first=True, norm_first=norm_first).eval()
+    hidden, padding = torch.rand(5, 5) > 0.7, torch.rand(3, 5) > 0.6
+    padding[0] = True
+
+    def encode(x):
+        return layer(x), layer(x, hidden), layer(x, None, padding), layer(x, hidden * 0.5, padding)
+
+    with torch.no_grad():
+        check(encode, (3, 5, 16), grad=False)
+
+
 def test_pooling():
     def pools(x):
         return (
@@ -124,6 +184,9 @@ ATTENTION = {
     "causal, more queries": (9, 7, 4, True, None),
     "grouped with a mask": (5, 9, 2, False, (2, 1, 5, 9)),
     "mask for each head": (1, 9, 2, False, (1, 4, 1, 9)),
+    "grouped and causal": (5, 9, 2, True, None),
+    "grouped with a mask for each key": (5, 9, 2, False, (2, 1, 1, 9)),
+    "many grouped queries": (70, 80, 2, False, (2, 4, 70, 80)),
     "causal blocks": (1100, 1100, 2, True, None),
     "masked blocks": (768, 600, 4, False, (768, 600)),
 }
@@ -144,7 +207,15 @@ def test_attention(name, grad):
     check(attend, (2, 4, queries, 8), (2, key_heads, keys, 8), (2, key_heads, keys, 8), grad=grad)
 
 
-@pytest.mark.parametrize("length", [40, 600])
+@pytest.mark.parametrize("shape", [(2, 1, 1, 9), (1, 4, 1, 9), (1, 1, 7, 1)])
+def test_attention_with_an_expanded_mask(shape):
+    def attend(query, key, mask):
+        return F.scaled_dot_product_attention(query, key, key, mask.expand(2, 4, 7, 9), enable_gqa=True)
+
+    check(attend, (2, 4, 7, 8), (2, 2, 9, 8), shape, grad=False)
+
+
+@pytest.mark.parametrize("length", [40, 400, 600])
 def test_a_nan_in_a_key_reaches_only_the_queries_that_see_it(length):
     query, key = torch.randn(2, 1, 4, length, 8)
     key[0, 1, 5, 2] = torch.nan

@@ -1,6 +1,7 @@
 """Living in a real process: threads, forks, interrupts, JAX beside us, and memory over time."""
 
 import gc
+import platform
 import subprocess
 import sys
 import textwrap
@@ -141,3 +142,42 @@ def test_a_second_process_loads_a_program_that_calls_lapack(tmp_path):
             torch.testing.assert_close(solve(matrix), matrix.inverse())
             assert xla_backend.stats().disk_hits == {disk_hits} and not xla_backend.stats().fallback_ops
         """)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="depends on glibc's allocator")
+def test_a_large_result_reuses_its_pages_until_the_caches_are_cleared():
+    run_script("""
+        import gc, resource, torch, xla_backend
+
+        def resident_pages():
+            return int(open("/proc/self/statm").read().split()[1])
+
+        outer, x = torch.compile(lambda x: (x[:, None] * x).exp(), backend="xla"), torch.rand(4096)
+        pages = 4 * 4096 * 4096 // resource.getpagesize()
+        for _ in range(4):
+            faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            corner = outer(x)[-1, -1].item()
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < pages / 10
+        torch.testing.assert_close(corner, (x[-1] ** 2).exp().item(), rtol=1e-6, atol=0)
+        held = resident_pages()
+        xla_backend.clear_caches()
+        gc.collect()
+        assert held - resident_pages() > pages * 0.9
+    """)
+
+
+def test_torchs_threads_come_back_after_a_long_execution():
+    step, x, threads = torch.compile(lambda x: x @ x, backend="xla"), torch.randn(768, 768), torch.get_num_threads()
+    for _ in range(4):
+        torch.testing.assert_close(step(x) * 2, x @ (x * 2), rtol=1e-4, atol=1e-3)
+    assert (torch.get_num_threads(), xla_backend.stats().executions) == (threads, 4)
+
+
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_compiling_leaves_the_garbage_collector_as_it_was(switch):
+    switch()
+    try:
+        assert torch.compile(torch.neg, backend="xla")(torch.ones(2)).tolist() == [-1, -1]
+        assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()

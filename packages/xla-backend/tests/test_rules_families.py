@@ -185,3 +185,38 @@ def test_the_gradient_of_index_fill_counts_a_repeated_index_once():
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="Dynamo refuses it")
 def test_view_copy_of_a_transpose():
     assert_matches_eager(lambda x: torch.view_copy(x.t(), (12,)), [[leaf(3, 4)]])
+
+
+@pytest.mark.parametrize("offsets", [[0, 3, 6], [0, 1, 6]])
+@pytest.mark.parametrize("padding", [None, 2])
+def test_embedding_bags_that_could_be_of_one_length(offsets, padding):
+    def pool(weight, index, offsets, scales):
+        mean = F.embedding_bag(index, weight, offsets, padding_idx=padding)
+        return mean, F.embedding_bag(index, weight, offsets, mode="sum", per_sample_weights=scales, padding_idx=padding)
+
+    assert_matches_eager(pool, [[leaf(5, 4), torch.arange(9) % 5, torch.tensor(offsets), leaf(9)] for _ in range(2)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.uint8, torch.bool])
+def test_stable_sorts_of_ties_and_extremes(dtype):
+    if dtype.is_floating_point:
+        values = [0.0, -0.0, torch.nan, -torch.nan, torch.inf, -torch.inf, 1.5, -1.5, torch.finfo(dtype).min]
+    else:
+        values = [0, 1] if dtype == torch.bool else [0, 1, 7, torch.iinfo(dtype).min, torch.iinfo(dtype).max]
+    calls = [[torch.tensor(values, dtype=dtype)[torch.randint(len(values), (40, 33))]] for _ in range(2)]
+
+    def sorts(x):
+        return [tuple(x.sort(stable=True, dim=dim, descending=down)) for dim in (0, -1) for down in (False, True)]
+
+    assert_matches_eager(sorts, calls, rtol=0, atol=0)
+
+
+def test_atan2_in_every_quadrant_and_at_every_scale():
+    sizes = torch.tensor([0.0, 1e-30, 1e-4, 0.3, 1.0, 1.1, 7.0, 1e30, torch.inf, torch.nan])
+    values = torch.cat([sizes, -sizes, torch.randn(300)])
+
+    def angles(x):
+        angle = torch.atan2(x[:, None], x)
+        return angle, angle.signbit() & ~angle.isnan(), x.atan()
+
+    assert_matches_eager(angles, [[values]], rtol=1e-6, atol=1e-37)

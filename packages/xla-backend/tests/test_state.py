@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 
 import pytest
 import torch
@@ -173,3 +174,23 @@ def test_an_update_happens_once_a_call(dynamic):
         return total * 2
 
     assert_matches_eager(count, [(torch.randn(n, 3), torch.randn(3)) for n in (4, 4, 6)], dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_many_small_updates_beside_large_ones_and_results(dynamic):
+    def update(states, large, cache, position):
+        for factor, state in enumerate(states):
+            state.mul_(factor).add_(1)
+        large.mul_(0.5)
+        cache.index_copy_(0, position, (states[2] * 3).view(1, 6))
+        shown = states[0] + states[2].sum()
+        states[0].copy_(shown)
+        return shown, states[1].t() * 2
+
+    def arguments(rows):
+        kinds = itertools.product([torch.float32, torch.int64, torch.bfloat16], [(), (rows, 2), (2, 3), (0,)] * 3)
+        states = [torch.randint(-4, 5, shape).to(dtype) for dtype, shape in kinds]
+        states[5] = states[5].t()
+        return states, torch.randn(256, 256), torch.zeros(2048, 6), torch.tensor([rows])
+
+    assert_matches_eager(update, map(arguments, (5, 5, 5, *[7, 9, 11, 13] * dynamic)), dynamic=dynamic)

@@ -6,6 +6,7 @@ from xla_backend.disk import disk_cache
 from xla_backend.errors import FallbackError, FallbackWarning
 from xla_backend.explaining import Report, explain
 from xla_backend.exporting import Lowered, Signature, lower
+from xla_backend.huggingface import register_with_accelerate
 from xla_backend.lowering.registry import register_lowering
 from xla_backend.runtime import Executable, Program, RunEagerly, Runtime
 from xla_backend.stage import clear_caches, wait_for_compiles
@@ -28,6 +29,7 @@ __all__ = [
     "lower",
     "make_backend",
     "register_lowering",
+    "register_with_accelerate",
     "reset_stats",
     "stats",
     "wait_for_compiles",

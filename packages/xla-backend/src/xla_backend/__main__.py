@@ -9,6 +9,7 @@ from importlib import metadata
 import torch
 
 from xla_backend.disk import disk_cache
+from xla_backend.options import default_cache_dir
 from xla_backend.testing import assert_matches_eager
 
 _PACKAGES = (
@@ -35,8 +36,8 @@ def main(argv: list[str] | None = None) -> int:
         passed = [_check(device) for device in _devices()]
         _show_cache()
         return int(not all(passed))
-    if command == "clear-cache" and (cache := disk_cache()):
-        cache.clear()
+    if command == "clear-cache" and default_cache_dir():
+        disk_cache().clear()
     _show_cache()
     return 0
 
@@ -70,9 +71,10 @@ def _check(device: str) -> bool:
 
 
 def _show_cache() -> None:
-    if (cache := disk_cache()) is None:
+    if not default_cache_dir():
         print(f"{'disk cache':16}off")
     else:
+        cache = disk_cache()
         sizes = [entry.size for entry in cache.entries()]
         print(f"{'disk cache':16}{cache.directory}: {len(sizes)} executables, {sum(sizes) / 2**20:.1f} MiB")
 

@@ -14,6 +14,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -29,6 +30,7 @@ __all__ = [
     "OpOverloadPacket",
     "core_aten_decompositions",
     "get_decompositions",
+    "is_contiguous_or_false",
     "min_cut_rematerialization_partition",
     "tree_leaves",
     "tree_map",
@@ -118,6 +120,13 @@ def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def functional_overloads(op: Any) -> list[Any]:
+    """A packet stands for all of its overloads that write to no argument, and anything else for itself."""
+    if not isinstance(op, OpOverloadPacket):
+        return [op]
+    return [overload for name in op.overloads() if not schema(overload := getattr(op, name)).is_mutable]
 
 
 def evaluate(expression: sympy.Basic, symbols: Mapping[sympy.Symbol, Any]) -> Any:

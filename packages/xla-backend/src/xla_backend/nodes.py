@@ -45,6 +45,15 @@ def is_scalar(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
 
 
+def packet_of(node: fx.Node) -> Any:
+    """The operator that the node calls, whichever its overload, or None."""
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
@@ -75,6 +84,13 @@ def arguments(node: fx.Node) -> dict[str, Any]:
         formal.name: node.args[index] if index < len(node.args) else node.kwargs.get(formal.name, formal.default_value)
         for index, formal in enumerate(schema(node.target).arguments)
     }
+
+
+def split_arguments(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+    """`arguments`, as those that may be positional and those that are keyword-only."""
+    assert isinstance(node.target, OpOverload)
+    given = arguments(node)
+    return [given.pop(formal.name) for formal in schema(node.target).arguments if not formal.kwarg_only], given
 
 
 def source_frame(node: fx.Node) -> tuple[str, int, str] | None:

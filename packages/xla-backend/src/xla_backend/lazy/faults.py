@@ -5,7 +5,7 @@ from torch import fx
 
 from xla_backend.lazy._torch_xla import DTYPES
 from xla_backend.lazy.rules.context import ops_named
-from xla_backend.nodes import arguments, is_view, tensors_at, tensors_in
+from xla_backend.nodes import arguments, is_view, packet_of, tensors_at, tensors_in
 
 _FAULTY = {
     "torch_xla's lowering breaks ties differently from eager": "cummax",
@@ -24,7 +24,7 @@ _TAKE_EMPTY = set(ops_named("cat full_like slice_scatter"))
 
 
 def known_fault(node: fx.Node) -> str | None:
-    packet, tensors = node.target.overloadpacket, tensors_at(node)  # type: ignore[union-attr]
+    packet, tensors = packet_of(node), tensors_at(node)
     if reason := _REASONS.get(packet):
         return reason
     if "avg_pool" in packet.__name__ and any(map(arguments(node).get, ("divisor_override", "ceil_mode"))):

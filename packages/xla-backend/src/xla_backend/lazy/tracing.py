@@ -1,7 +1,7 @@
 """Apply ATen nodes to placeholder tensors, which have a shape and no data."""
 
+import functools
 import gc
-import operator
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,11 +10,12 @@ import torch
 import torch_xla.runtime as xr
 from torch import Tensor, fx
 
-from xla_backend._torch import OpOverload, schema
+from xla_backend._torch import OpOverload
+from xla_backend.interpreting import interpret_graph
 from xla_backend.lazy import _torch_xla
 from xla_backend.lazy.rules import RULES
 from xla_backend.lazy.rules.context import Context, Scope
-from xla_backend.nodes import arguments, describe
+from xla_backend.nodes import split_arguments
 
 T = TypeVar("T")
 
@@ -44,17 +45,7 @@ def _release_locals(error: BaseException | None) -> None:
 
 
 def interpret(module: fx.GraphModule, inputs: Sequence[Tensor], scope: Scope) -> list[Tensor]:
-    values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node in module.graph.nodes:
-        if node.target is operator.getitem:
-            values[node] = values[node.args[0]][node.args[1]]
-        elif node.op == "call_function":
-            try:
-                values[node] = apply(node, values.__getitem__, scope)
-            except Exception as error:
-                error.add_note(f"while tracing {describe(node)}")
-                raise
-    return list(fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__))  # type: ignore[arg-type]
+    return list(interpret_graph(module, inputs, functools.partial(apply, scope=scope)))
 
 
 def apply(node: fx.Node, value_of: Callable[[fx.Node], Any], scope: Scope) -> Any:
@@ -63,8 +54,7 @@ def apply(node: fx.Node, value_of: Callable[[fx.Node], Any], scope: Scope) -> An
     ctx, expected = Context(node, scope), node.meta.get("val")
     if isinstance(expected, Tensor) and 0 in ctx.shape:
         return ctx.full(ctx.shape, 0)
-    given = arguments(node)
-    positional = [given.pop(formal.name) for formal in schema(node.target).arguments if not formal.kwarg_only]
+    positional, given = split_arguments(node)
     keywords = {name: value for name, value in given.items() if name in node.kwargs}
     rule = RULES.get(node.target)
     args, kwargs = fx.node.map_arg((positional, keywords) if rule else (node.args, node.kwargs), value_of)

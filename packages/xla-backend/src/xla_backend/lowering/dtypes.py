@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from xla_backend import limits
+
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128 "
     "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
@@ -70,8 +72,8 @@ def widen(array: Array) -> Array:
 
 
 def lowest(dtype: np.dtype[Any]) -> Array:
-    return cast(-np.inf if is_float(dtype) else False if dtype == np.bool_ else np.iinfo(dtype).min, dtype)
+    return cast(limits.lowest(TORCH_DTYPES[dtype]), dtype)
 
 
 def highest(dtype: np.dtype[Any]) -> Array:
-    return cast(np.inf if is_float(dtype) else True if dtype == np.bool_ else np.iinfo(dtype).max, dtype)
+    return cast(limits.highest(TORCH_DTYPES[dtype]), dtype)

@@ -1,8 +1,7 @@
 """Walk an ATen graph, applying each node's rule to JAX tracers."""
 
 import contextlib
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +10,13 @@ import torch
 from jax import Array
 from torch import fx
 
-from xla_backend._torch import OpOverload, schema
+from xla_backend._torch import OpOverload
+from xla_backend.interpreting import interpret_graph
 from xla_backend.lowering.context import Context, Scope
 from xla_backend.lowering.dtypes import JAX_DTYPES, cast
 from xla_backend.lowering.fusion import settled
 from xla_backend.lowering.registry import rule_for, user_rules
-from xla_backend.nodes import all_nodes, arguments, describe, tensors_at
+from xla_backend.nodes import all_nodes, split_arguments, tensors_at
 
 
 def refusal(node: fx.Node) -> str | None:
@@ -30,24 +30,15 @@ def refusal(node: fx.Node) -> str | None:
 
 
 def interpret(module: fx.GraphModule, inputs: Sequence[Any], scope: Scope) -> Any:
-    values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            values[node] = getattr(module, node.target)
-        elif node.target is operator.getitem:
-            values[node] = values[node.args[0]][node.args[1]]
-        elif node.op == "call_function":
-            try:
-                # Another compiler is told which line each operation came from; see `emit`.
-                with contextlib.nullcontext() if scope.target.is_tuned else jax.named_scope(f"node:{node.name}"):
-                    values[node] = settled(scope, node, _lower(Context(node, scope), values))
-            except Exception as error:
-                error.add_note(f"while lowering {describe(node)}")
-                raise
-    return fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
+    def apply(node: fx.Node, operand: Callable[[fx.Node], Any]) -> Any:
+        # Another compiler is told which line each operation came from; see `emit`.
+        with contextlib.nullcontext() if scope.target.is_tuned else jax.named_scope(f"node:{node.name}"):
+            return settled(scope, node, _lower(Context(node, scope), operand))
+
+    return interpret_graph(module, inputs, apply)
 
 
-def _lower(ctx: Context, values: dict[fx.Node, Any]) -> Any:
+def _lower(ctx: Context, operand: Callable[[fx.Node], Any]) -> Any:
     node, rule = ctx.node, rule_for(ctx.node.target)
     assert rule
     expected = node.meta.get("val")
@@ -55,12 +46,11 @@ def _lower(ctx: Context, values: dict[fx.Node, Any]) -> Any:
         return jnp.zeros(ctx.shape, ctx.dtype)
     if isinstance(expected, list | tuple) and all(isinstance(x, torch.Tensor) and not x.numel() for x in expected):
         return [_conform(ctx, 0, tensor) for tensor in expected]
-    args, kwargs = node.args, node.kwargs
+    args, kwargs = list(node.args), dict(node.kwargs)
     if isinstance(node.target, OpOverload):
-        given = arguments(node)
-        args = tuple(given.pop(formal.name) for formal in schema(node.target).arguments if not formal.kwarg_only)
+        args, given = split_arguments(node)
         kwargs = {name: value for name, value in given.items() if rule.keywords(name)}
-    args, kwargs = fx.node.map_arg((args, kwargs), values.__getitem__)
+    args, kwargs = fx.node.map_arg((args, kwargs), operand)
     result = rule.lower(ctx, *args, **kwargs)
     if isinstance(expected, list | tuple):
         return [_conform(ctx, *pair) for pair in zip(result, expected, strict=True)]

@@ -12,16 +12,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from jax import Array, lax
 
+from xla_backend.geometry import inverse
+
 Order: TypeAlias = tuple[int, ...]
 
 VECTOR_LANES = 16
 _MIN_FLATTENED = 2**14
 # XLA leaves smaller arrays to its own loops, which fuse well.
 _MIN_FENCED = 2**12
-
-
-def inverse(order: Sequence[int]) -> Order:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def stored(array: Array) -> Array:

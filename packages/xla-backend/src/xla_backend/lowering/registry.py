@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import fx
 
-from xla_backend._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, schema
+from xla_backend._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, functional_overloads
 
 Operator: TypeAlias = OpOverload | OpOverloadPacket | HigherOrderOperator
 Refusal: TypeAlias = Callable[[fx.Node], str | None]
@@ -84,9 +84,6 @@ def _registrar(
 
 
 def _overloads(op: Operator) -> list[Any]:
-    """A packet stands for all of its functional overloads."""
-    if isinstance(op, OpOverloadPacket):
-        return [overload for name in op.overloads() if not schema(overload := getattr(op, name)).is_mutable]
-    if isinstance(op, OpOverload | HigherOrderOperator):
-        return [op]
-    raise TypeError(f"register_lowering takes operators such as torch.ops.mylib.my_op, not {op!r}.")
+    if not isinstance(op, Operator):
+        raise TypeError(f"register_lowering takes operators such as torch.ops.mylib.my_op, not {op!r}.")
+    return functional_overloads(op)

@@ -10,7 +10,7 @@ from jax import Array
 from torch import fx
 
 from xla_backend.lowering.dtypes import is_float
-from xla_backend.nodes import is_view
+from xla_backend.nodes import is_view, packet_of
 
 aten = torch.ops.aten
 
@@ -31,18 +31,14 @@ _FOLDED_TOGETHER = ({aten.add, aten.sub}, {aten.mul, aten.div})
 
 def would_merge(node: fx.Node) -> bool:
     sources = [_producer(source) for source in node.all_input_nodes]
-    packet = _packet(node)
-    if packet is aten.mul and len(sources) == 2 and _packet(sources[0]) is not _packet(sources[1]):
+    packet = packet_of(node)
+    if packet is aten.mul and len(sources) == 2 and packet_of(sources[0]) is not packet_of(sources[1]):
         return False
-    if any(_packet(source) in _MERGED_WITH.get(packet, ()) for source in sources):
+    if any(packet_of(source) in _MERGED_WITH.get(packet, ()) for source in sources):
         return True
     return len(sources) == 1 and any(
-        {packet, _packet(sources[0])} <= group and len(sources[0].all_input_nodes) == 1 for group in _FOLDED_TOGETHER
+        {packet, packet_of(sources[0])} <= group and len(sources[0].all_input_nodes) == 1 for group in _FOLDED_TOGETHER
     )
-
-
-def _packet(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
 
 
 def _producer(node: fx.Node) -> fx.Node:

@@ -11,6 +11,7 @@ import torch
 from jax import Array, lax
 from torch import fx
 
+from xla_backend.geometry import Dims, listed_dims
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_float, opmath, widen
 from xla_backend.lowering.registry import Operator, Refusal, lowers
@@ -22,19 +23,10 @@ prims = torch.ops.prims
 
 # An operand that the schema allows to be a tensor or a Python number.
 Operand = Any
-Dims = int | Sequence[int] | None
 
 
 def axes_of(array: Array, dims: Dims) -> tuple[int, ...]:
-    """torch's `dim` argument as sorted axes. None or an empty list means all of them."""
-    listed = [dims] if isinstance(dims, int) else dims or range(array.ndim)
-    return tuple(sorted(dim % array.ndim for dim in listed)) if array.ndim else ()
-
-
-def per_dim(values: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    """A stride or padding argument, where one value stands for every dimension."""
-    listed = [values] if isinstance(values, int) else list(values)
-    return tuple(listed * rank if len(listed) == 1 else listed)
+    return listed_dims(array.ndim, dims)
 
 
 def count_along(array: Array, axes: Sequence[int]) -> int:

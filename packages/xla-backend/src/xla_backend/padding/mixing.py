@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import fx
 
+from xla_backend.limits import highest, lowest
 from xla_backend.padding.axes import Axis
 from xla_backend.padding.masks import Editor
 from xla_backend.padding.site import Site
-from xla_backend.padding.table import Claim, highest, lowest, pads, resized
+from xla_backend.padding.table import Claim, pads, resized
 
 aten = torch.ops.aten
 

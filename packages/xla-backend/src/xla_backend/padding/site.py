@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
+from xla_backend.geometry import Dims, listed_dims
 from xla_backend.nodes import arguments, describe
 from xla_backend.padding.axes import Axis, Size, Symbols, is_padded
 from xla_backend.padding.masks import Editor
@@ -74,11 +75,8 @@ class Site:
         self.handled.add(name)
         return fx.node.map_arg(self.given[name], self._proof.values.__getitem__)
 
-    def dims(self, tensor: str | fx.Node, dims: int | Sequence[int] | None) -> list[int]:
-        """torch's `dim` argument as a list. None or an empty list means all of them."""
-        rank = len(self.axes(tensor))
-        listed = [dims] if isinstance(dims, int) else dims or range(rank)
-        return [dim % rank for dim in listed] if rank else []
+    def dims(self, tensor: str | fx.Node, dims: Dims) -> list[int]:
+        return list(listed_dims(len(self.axes(tensor)), dims))
 
     def is_padded(self, *sizes: Size | Axis) -> bool:
         return is_padded(sizes, self.padded)

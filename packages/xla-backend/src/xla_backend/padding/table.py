@@ -30,11 +30,3 @@ def pads(names: str) -> Callable[[Rule], Rule]:
 
 def resized(axes: Sequence[Axis], dims: Sequence[int]) -> Claim:
     return [None if dim in dims else axis for dim, axis in enumerate(axes)]
-
-
-def lowest(dtype: torch.dtype) -> float:
-    return -torch.inf if dtype.is_floating_point else False if dtype == torch.bool else torch.iinfo(dtype).min
-
-
-def highest(dtype: torch.dtype) -> float:
-    return torch.inf if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).max

@@ -25,7 +25,7 @@ from xla_backend.runtime import RunEagerly
 _ALIGNMENT = 64
 # Starting one of torch's threads again takes about 50 µs, which only a much longer execution earns back.
 _LONG_SECONDS_PER_THREAD = 500e-6
-# The default order keeps far more buffers alive, and every page of a large workspace faults on every call.
+# The default order keeps far more buffers alive.
 _FLAGS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 if _jax.CAN_KEEP_DENORMALS:
     _FLAGS["xla_cpu_ftz"] = False
@@ -99,20 +99,22 @@ class _Launcher:
         self._device = device
         self._loaded = loaded
         self._long_seconds = _LONG_SECONDS_PER_THREAD * device.threads
-        self._is_long = False
-
-    @functools.cached_property
-    def _reserve(self) -> Reserve | None:
-        memory = self._loaded.get_compiled_memory_stats()
-        return Reserve.covering(memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
+        self._is_long = self._has_reserved = False
+        self._reserve: Reserve | None = None
 
     def launch(self, operands: list[Any]) -> list[list[Any]]:
         self._device.require_usable()
         if self._is_long:
-            self._reserve  # noqa: B018
-            # After a parallel operator they spin for several milliseconds, in case another one follows.
-            release_idle_threads()
+            self._make_room()
         start = time.perf_counter()
         results: list[list[Any]] = self._loaded.execute_sharded(operands).disassemble_into_single_device_arrays()
         self._is_long = time.perf_counter() - start > self._long_seconds
         return results
+
+    def _make_room(self) -> None:
+        # After a parallel operator they spin for several milliseconds, in case another one follows.
+        release_idle_threads()
+        if not self._has_reserved:
+            memory, self._has_reserved = self._loaded.get_compiled_memory_stats(), True
+            results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+            self._reserve = Reserve.covering(memory.temp_size_in_bytes + results)

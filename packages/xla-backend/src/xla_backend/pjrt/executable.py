@@ -9,7 +9,7 @@ from xla_transfer import Binder, Layout
 
 from xla_backend._torch import unflatten
 from xla_backend.counters import count_copy
-from xla_backend.lowering.layout import inverse
+from xla_backend.geometry import inverse
 from xla_backend.lowering.stablehlo import NARROW_FLOATS, Convention
 from xla_backend.pjrt.device import Device
 from xla_backend.pjrt.resident import StateSlot

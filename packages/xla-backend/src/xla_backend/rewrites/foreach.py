@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from xla_backend._torch import OpOverload, schema
+from xla_backend._torch import OpOverload, functional_overloads
 
 aten = torch.ops.aten
 
@@ -24,8 +24,7 @@ def foreach_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     return {
         overload: functools.partial(_for_each, singles[name])
         for name, packet in packets.items()
-        for overload in (getattr(packet, overload_name) for overload_name in packet.overloads())
-        if not schema(overload).is_mutable
+        for overload in functional_overloads(packet)
     }
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from xla_backend._torch import FakeTensorMode, OpOverload, fake_mode_of, schema
-from xla_backend.nodes import arguments, is_scalar, is_view, value_of
+from xla_backend.nodes import arguments, is_scalar, is_view, packet_of, value_of
 from xla_backend.rewrites.editing import Replacement
 from xla_backend.symbols import expression_of, free_symbols, is_contiguous
 
@@ -82,7 +82,7 @@ class _Emitter(Replacement):
     def with_tensors(self, given: dict[str, Any]) -> fx.Node | None:
         """Call whichever overload of the node's operator takes these arguments."""
         tensors = {name for name, value in given.items() if _is_tensor(value)}
-        packet = self.node.target.overloadpacket  # type: ignore[union-attr]
+        packet = packet_of(self.node)
         for overload in (getattr(packet, name) for name in packet.overloads()):
             formals = schema(overload).arguments
             wanted = {each.name for each in formals if "Tensor" in str(each.type) and given.get(each.name) is not None}

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from xla_backend._torch import fake_mode_of, min_cut_rematerialization_partition
-from xla_backend.nodes import base_of, is_view
+from xla_backend._torch import fake_mode_of, is_contiguous_or_false, min_cut_rematerialization_partition, tree_leaves
+from xla_backend.geometry import channels_last, inverse
+from xla_backend.nodes import base_of, is_pointwise, is_view, packet_of
 from xla_backend.rewrites.editing import Replacement
-from xla_backend.symbols import is_contiguous
 
 aten = torch.ops.aten
 
@@ -38,38 +38,39 @@ def cut_saving_channels_last(
     """torch's cut of the joint graph. The copies that this adds cost nothing on XLA, which drops two transposes."""
     forward, backward = min_cut_rematerialization_partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
     output, mode = forward.graph.output_node(), fake_mode_of(forward.graph)
-    results: list[Any] = list(output.args[0])
-    received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    results = tree_leaves(output.args)
+    received = {(node.name, id(node.meta.get("val"))): node for node in backward.graph.find_nodes(op="placeholder")}
     # A tensor that the caller can reach keeps its version check.
     public = {base_of(node) for node in results[:num_fwd_outputs] if isinstance(node, fx.Node)}
-    private = _channels_last(forward.graph) - public
-    for position, saved in enumerate(results):
-        if saved in private and saved.name in received and is_contiguous(saved.meta["val"]):
-            rank, operand = saved.meta["val"].ndim, received[saved.name]
-            results[position] = _permuted(Replacement(output, mode), saved, [0, *range(2, rank), 1])
-            operand.meta["val"] = results[position].meta["val"]
-            if readers := list(operand.users):
-                restored = _permuted(Replacement(min(readers), mode), operand, [0, rank - 1, *range(1, rank - 1)])
-                operand.replace_all_uses_with(restored, readers.__contains__)
-    output.args = (type(output.args[0])(results),)
+    private = _held_channels_last(forward.graph) - public
+    for saved in filter(private.__contains__, results):
+        value = saved.meta["val"]
+        if (operand := received.get((saved.name, id(value)))) and operand.users and is_contiguous_or_false(value):
+            order, readers = channels_last(value.ndim), set(operand.users)
+            sent = _permuted(Replacement(output, mode), saved, order)
+            output.replace_input_with(saved, sent)
+            operand.meta["val"] = sent.meta["val"]
+            restored = _permuted(Replacement(min(readers), mode), operand, inverse(order))
+            operand.replace_all_uses_with(restored, readers.__contains__)
     forward.recompile()
     backward.recompile()
     return forward, backward
 
 
-def _permuted(emit: Replacement, tensor: fx.Node, dims: list[int]) -> fx.Node:
-    return emit(aten.clone.default, emit(aten.permute.default, tensor, dims), memory_format=torch.contiguous_format)
+def _permuted(emit: Replacement, tensor: fx.Node, dims: tuple[int, ...]) -> fx.Node:
+    view = emit(aten.permute.default, tensor, list(dims))
+    return emit(aten.clone.default, view, memory_format=torch.contiguous_format)
 
 
-def _channels_last(graph: fx.Graph) -> set[fx.Node]:
+def _held_channels_last(graph: fx.Graph) -> set[fx.Node]:
     """The tensors that the lowering will most likely hold in that order. A wrong guess costs only time."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         source = node.args[0] if node.target is operator.getitem else node
-        packet, value = getattr(source.target, "overloadpacket", None), node.meta.get("val")
+        packet, value = packet_of(source), node.meta.get("val")
         if not isinstance(value, torch.Tensor) or value.ndim < 3 or is_view(node):
             continue
-        keeps_order = packet in _KEEP_ORDER or torch.Tag.pointwise in getattr(source.target, "tags", ())
+        keeps_order = packet in _KEEP_ORDER or is_pointwise(source)
         operands = (operand for operand in source.all_input_nodes if operand in found)
         if packet in _WINDOWED or (keeps_order and any(operand.meta["val"].ndim == value.ndim for operand in operands)):
             found.add(node)

@@ -1,5 +1,6 @@
 """The table of rules, and what a rule is told about its node."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
-from xla_backend._torch import OpOverload, OpOverloadPacket, schema
+from xla_backend._torch import OpOverload, OpOverloadPacket, functional_overloads
 from xla_backend.lazy import _torch_xla
 from xla_backend.lazy.checks import Check
 from xla_backend.nodes import SYMBOLIC, describe, tensors_in
@@ -27,13 +28,9 @@ def rule(*ops: OpOverload | OpOverloadPacket) -> Callable[[Rule], Rule]:
     """Declare a rule. A packet stands for all of its functional overloads on tensors."""
 
     def register(function: Rule) -> Rule:
-        for op in ops:
-            for overload in (
-                [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]
-            ):
-                if not schema(overload).is_mutable:
-                    assert overload not in RULES, f"{overload} has two rules"
-                    RULES[overload] = function
+        for overload in itertools.chain(*map(functional_overloads, ops)):
+            assert overload not in RULES, f"{overload} has two rules"
+            RULES[overload] = function
         return function
 
     return register

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from xla_backend.lazy import _torch_xla
 from xla_backend.lazy.rules.context import Context, aten, opmath, ops_named, rule
+from xla_backend.nodes import packet_of
 
 _ARITHMETIC = (
     "acos acosh add asin asinh atan atan2 atanh cos cosh erf erfc erfinv exp expm1 gelu log log10 log1p log2 "
@@ -26,7 +27,7 @@ def _promote(ctx: Context, operand: Any, dtype: torch.dtype) -> Any:
 
 def _on_tensors(ctx: Context) -> Any:
     """The overload whose operands are all tensors. Left to choose, torch would try to read a 0-d one as a number."""
-    packet = ctx.node.target.overloadpacket  # type: ignore[union-attr]
+    packet = packet_of(ctx.node)
     return packet.Tensor if "Tensor" in packet.overloads() else packet.default
 
 

@@ -1,19 +1,15 @@
 """Reductions, in the type that eager accumulates in."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from xla_backend.geometry import listed_dims
 from xla_backend.lazy.rules.context import Context, aten, opmath, ops_named, rule, widen
 from xla_backend.nodes import arguments
-
-
-def _dims(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
-    """torch's `dim` argument, for `x` with at least one dimension. None or an empty list means all of them."""
-    return sorted(each % x.ndim for each in ([dim] if isinstance(dim, int) else dim or range(x.ndim)))
 
 
 def _accumulated(ctx: Context, x: Tensor) -> Tensor:
@@ -23,7 +19,7 @@ def _accumulated(ctx: Context, x: Tensor) -> Tensor:
 @rule(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
 def _sum(ctx: Context, x: Tensor, dim: Any = None, _keep: bool = False, dtype: Any = None) -> Tensor:
     x = _accumulated(ctx, x)
-    total = x.sum(_dims(x, dim), dtype=x.dtype)
+    total = x.sum(listed_dims(x.ndim, dim), dtype=x.dtype)
     is_mean = ctx.node.target in (aten.mean.default, aten.mean.dim)
     return total / (x.numel() // total.numel()) if is_mean else total
 
@@ -36,21 +32,22 @@ def _accumulate(ctx: Context, x: Tensor, *args: Any, dtype: Any = None) -> Any:
 @rule(aten.var.correction, aten.var_mean.correction)
 def _variance(ctx: Context, x: Tensor, dim: Any, correction: float | None = None, keepdim: bool = False) -> Any:
     x = torch.atleast_1d(widen(x))
-    total = x.sum(_dims(x, dim), keepdim=True)
+    total = x.sum(listed_dims(x.ndim, dim), keepdim=True)
     count = x.numel() // total.numel()
     mean = total / count
     deviation = x - mean
-    variance = (deviation * deviation).sum(_dims(x, dim)) / max(count - (1 if correction is None else correction), 0)
+    freedom = max(count - (1 if correction is None else correction), 0)
+    variance = (deviation * deviation).sum(listed_dims(x.ndim, dim)) / freedom
     return variance if ctx.node.target is aten.var.correction else (variance, mean)
 
 
 def _extreme(reduce: Callable[..., Tensor], x: Tensor, dim: Any) -> Tensor:
     """torch_xla starts from the last finite number and not from infinity, and XLA's loop can drop a NaN."""
-    result = reduce(x, _dims(x, dim))
+    result = reduce(x, listed_dims(x.ndim, dim))
     if not x.is_floating_point():
         return result
     identity = -math.inf if reduce is torch.amax else math.inf
-    seen = ((x != identity).int() + (x != x).int()).amax(_dims(x, dim))
+    seen = ((x != identity).int() + (x != x).int()).amax(listed_dims(x.ndim, dim))
     return result.masked_fill(seen == 0, identity).masked_fill(seen == 2, math.nan)
 
 
@@ -78,7 +75,7 @@ def _extreme_and_its_index(ctx: Context, x: Tensor, dim: int | None, _keep: bool
 @rule(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(ctx: Context, x: Tensor, dim: Any = None, _keep: bool = False) -> Tensor:
     x = torch.atleast_1d(x.bool())
-    return x if dim is not None and dim in ([], ()) else x.to(torch.uint8).amax(_dims(x, dim)).bool()
+    return x if dim is not None and dim in ([], ()) else x.to(torch.uint8).amax(listed_dims(x.ndim, dim)).bool()
 
 
 @rule(*ops_named("_softmax _log_softmax"))

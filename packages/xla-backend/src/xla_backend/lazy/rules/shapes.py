@@ -1,13 +1,16 @@
 """Making, copying and rearranging tensors."""
 
 import ast
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch_xla.distributed.spmd as xs
 from torch import Tensor
+from xla_transfer import dense_order
 
+from xla_backend.geometry import inverse
 from xla_backend.lazy import _torch_xla
 from xla_backend.lazy.rules.context import Context, aten, number_of, ops_named, rule, widen
 from xla_backend.nodes import value_of
@@ -66,21 +69,11 @@ def _slice_scatter(ctx: Context, x: Tensor, source: Tensor, dim: int, start: Any
     return ctx.native(x, source.to(x.dtype), dim, start, end, step) if source.numel() else x
 
 
-def _outermost_first(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(dim) for dim in range(len(order))]
-
-
-def _memory_order(ctx: Context) -> list[int]:
+def _memory_order(ctx: Context) -> tuple[int, ...]:
     """The first operand's dimensions as eager lays them out. An xla tensor itself is always contiguous."""
     fake = value_of(ctx.node.args[0])
-    strides = list(map(number_of, fake.stride()))
-    order = _outermost_first(strides)
-    dense = torch.empty_strided(ctx.shape_of(fake), strides, device="meta").permute(order).is_contiguous()
-    if not dense or number_of(fake.storage_offset()):
+    order = dense_order(ctx.shape_of(fake), list(map(number_of, fake.stride())))
+    if order is None or number_of(fake.storage_offset()):
         raise NotImplementedError("its operand leaves gaps in memory")
     return order
 
@@ -96,11 +89,10 @@ def _addresses(ctx: Context, x: Tensor, size: Sequence[int], stride: Sequence[in
 
 
 def _read(ctx: Context, x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
-    wanted, order = torch.empty_strided(size, stride, device="meta"), _outermost_first(stride)
-    if not wanted.permute(order).is_contiguous():
+    if (order := dense_order(size, stride)) is None:
         return x.flatten().index_select(0, _addresses(ctx, x, size, stride, offset)).reshape(size)
-    block = x.flatten().narrow(0, offset or 0, wanted.numel())
-    return block.reshape([size[dim] for dim in order]).permute(_inverse(order))
+    block = x.flatten().narrow(0, offset or 0, math.prod(size))
+    return block.reshape([size[dim] for dim in order]).permute(inverse(order))
 
 
 def _write(ctx: Context, x: Tensor, source: Tensor, *view: Any) -> Tensor:
@@ -115,7 +107,7 @@ def _as_strided(ctx: Context, x: Tensor, *view: Any) -> Tensor:
 @rule(aten.as_strided_scatter.default)
 def _as_strided_scatter(ctx: Context, x: Tensor, source: Tensor, *view: Any) -> Tensor:
     order = _memory_order(ctx)
-    return _write(ctx, x.permute(order), source, *view).permute(_inverse(order))
+    return _write(ctx, x.permute(order), source, *view).permute(inverse(order))
 
 
 def _diagonal_view(x: Tensor, *which: int) -> tuple[Sequence[int], Sequence[int], int]:

@@ -7,27 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 from torch import fx
 
+from xla_backend.geometry import Sizes, channels_last
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.convolution_gradients import input_gradient, weight_gradient
 from xla_backend.lowering.convolutions import convolve
 from xla_backend.lowering.dtypes import cast, widen
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten, per_dim
-from xla_backend.lowering.windows import Window, channels_last
+from xla_backend.lowering.support import aten
+from xla_backend.lowering.windows import Window
 from xla_backend.nodes import tensors_at
-
-Sizes = Sequence[int]
 
 
 def _refuse_non_floats(node: fx.Node) -> str | None:
     return None if all(t.is_floating_point() for t in tensors_at(node)) else "its lowering takes floating point only"
-
-
-def _window(weight: Array, stride: Sizes, padding: Sizes, dilation: Sizes, positions: Sizes) -> Window:
-    rank = weight.ndim - 2
-    return Window(
-        weight.shape[2:], per_dim(stride, rank), per_dim(dilation, rank), per_dim(padding, rank), tuple(positions)
-    )
 
 
 @lowers(aten.convolution.default, refuse=_refuse_non_floats)
@@ -44,7 +36,7 @@ def _convolution(
     groups: int,
 ) -> Array:
     order = channels_last(x.ndim)
-    window = _window(weight, stride, padding, dilation, (x.shape if transposed else ctx.shape)[2:])
+    window = Window.of((x.shape if transposed else ctx.shape)[2:], weight.shape[2:], stride, padding, dilation)
     x = ctx.layouts.permute(x, order)
     if transposed:
         y = input_gradient(ctx, x, weight, window, groups, [ctx.shape[dim] for dim in order])
@@ -71,7 +63,7 @@ def _convolution_backward(
     if not grad.size or not x.size:
         return [0, 0, 0]
     order = channels_last(x.ndim)
-    window = _window(weight, stride, padding, dilation, (x if transposed else grad).shape[2:])
+    window = Window.of((x if transposed else grad).shape[2:], weight.shape[2:], stride, padding, dilation)
     grad, x = (ctx.layouts.permute(ctx.layouts.fence(array), order) for array in (grad, x))
     grads: list[Any] = [None, None, jnp.sum(widen(grad), range(grad.ndim - 1)) if wanted[2] else None]
     if wanted[0] and transposed:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from xla_backend.geometry import Sizes, channels_last
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_float, lowest, widen
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten, per_dim
-from xla_backend.lowering.windows import Window, channels_last
-
-Sizes = Sequence[int]
+from xla_backend.lowering.support import aten
+from xla_backend.lowering.windows import Window
 
 # Up to here a window is unrolled into shifted slices, which XLA vectorises; its own windowed reduction it does not.
 _MAX_UNROLLED = 64
@@ -30,11 +29,6 @@ def _to_channels_last(ctx: Context, x: Array, rank: int) -> Array:
 
 def _from_channels_last(ctx: Context, x: Array) -> Array:
     return ctx.layouts.restore(x, channels_last(x.ndim))
-
-
-def _window(rank: int, shape: Sizes, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)) -> Window:
-    sizes = (per_dim(values, rank) for values in (size, stride or size, dilation, padding))
-    return Window(*sizes, tuple(shape[-rank:]))  # type: ignore[call-arg]
 
 
 def _reduce(ctx: Context, x: Any, fill: Any, combine: Callable[[Any, Any], Any], window: Window) -> Any:
@@ -59,7 +53,7 @@ def _larger(best: tuple[Array, Array], candidate: tuple[Array, Array]) -> tuple[
 
 
 def _max_pool(rank: int, ctx: Context, x: Array, *args: Any) -> list[Array | None]:
-    window, x = _window(rank, ctx.shape, *args[:4]), _to_channels_last(ctx, x, rank)
+    window, x = Window.of(ctx.shape[-rank:], *args[:4]), _to_channels_last(ctx, x, rank)
     if not ctx.wants(1):
         (values,) = _reduce(ctx, (x,), (lowest(x.dtype),), lambda a, b: (lax.max(a[0], b[0]),), window)
         return [_from_channels_last(ctx, values), None]
@@ -69,7 +63,7 @@ def _max_pool(rank: int, ctx: Context, x: Array, *args: Any) -> list[Array | Non
 
 
 def _max_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
-    extent, window = x.shape[-rank:], _window(rank, grad.shape, *args[:4])
+    extent, window = x.shape[-rank:], Window.of(grad.shape[-rank:], *args[:4])
     grad, chosen = widen(_to_channels_last(ctx, grad, rank)), _to_channels_last(ctx, args[-1], rank)
     is_unrolled = ctx.on_cpu and math.prod(window.overlap) <= _MAX_UNROLLED
     summed = _collect(grad, chosen, extent, window) if is_unrolled else _scatter(grad, chosen, extent)
@@ -94,8 +88,8 @@ def _collect(grad: Array, chosen: Array, extent: Sizes, window: Window) -> Array
     inside = tuple(range(2, 2 * rank + 1, 2))
     offers = zip(over_cell.taps(grad), over_cell.taps(cast(chosen, own.dtype), -1), strict=True)
     terms = (jnp.where(lax.expand_dims(at, inside) == own, lax.expand_dims(part, inside), 0) for part, at in offers)
-    summed = lax.optimization_barrier(functools.reduce(operator.add, terms)).reshape(len(grad), *grid.positions, -1)
-    return summed[:, *(slice(pad, pad + length) for length, pad, _ in dims)]
+    summed: Array = lax.optimization_barrier(functools.reduce(operator.add, terms))
+    return summed.reshape(len(grad), *grid.positions, -1)[:, *(slice(pad, pad + length) for length, pad, _ in dims)]
 
 
 def _divisors(window: Window, extent: Sizes, counts_padding: bool, override: int | None) -> Any:
@@ -123,12 +117,12 @@ def _average(ctx: Context, x: Array, window: Window, counts_padding: bool, overr
 
 
 def _avg_pool(rank: int, ctx: Context, x: Array, *args: Any) -> Array:
-    window = _window(rank, ctx.shape, *args[:3])
+    window = Window.of(ctx.shape[-rank:], *args[:3])
     return _from_channels_last(ctx, _average(ctx, _to_channels_last(ctx, x, rank), window, *args[4:]))
 
 
 def _avg_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
-    window = _window(rank, grad.shape, *args[:3])
+    window = Window.of(grad.shape[-rank:], *args[:3])
     _, pull_back = jax.vjp(lambda x: _average(ctx, x, window, *args[4:]), widen(_to_channels_last(ctx, x, rank)))
     return _from_channels_last(ctx, pull_back(widen(_to_channels_last(ctx, grad, rank)))[0])
 

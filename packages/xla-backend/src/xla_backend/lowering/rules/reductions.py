@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from xla_backend.geometry import Dims
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_complex, is_float, widen
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.simplifier import divide
-from xla_backend.lowering.support import Dims, aten, axes_of, count_along, extreme, prims, refuse_complex
+from xla_backend.lowering.support import aten, axes_of, count_along, extreme, prims, refuse_complex
 
 _MIN_TWO_PASS = 32
 _FLOAT32_INTEGERS = 2**24

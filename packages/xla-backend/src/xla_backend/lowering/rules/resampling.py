@@ -12,13 +12,13 @@ from jax import Array
 from numpy.typing import NDArray
 from torch import fx
 
+from xla_backend.geometry import Sizes, per_dim
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten, per_dim, pull_back
+from xla_backend.lowering.support import aten, pull_back
 from xla_backend.nodes import tensors_in
 
-Sizes = Sequence[int]
 Taps: TypeAlias = tuple[NDArray[np.int64], NDArray[np.float64]]
 """For each output along one dimension, the inputs that it reads and their weights."""
 
