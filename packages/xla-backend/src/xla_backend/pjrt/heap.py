@@ -1,7 +1,8 @@
-"""Room in the C heap for a large program's workspace and results, so that their pages are not faulted in on each call.
+"""The C heap, from which XLA takes its workspace and results on every call.
 
-XLA takes both from `malloc`. glibc maps a block of 32 MiB or more afresh, and gives back the top of its heap, but it
-serves any size from a free stretch below a live block. So we leave it one. No setting of the allocator changes.
+glibc maps a block of 32 MiB or more afresh, and gives back the top of its heap, so a large program would fault all its
+pages in again each time. But it serves any size from a free stretch below a live block, and so we leave it one. No
+setting of the allocator changes.
 """
 
 import ctypes
@@ -18,6 +19,12 @@ _libc.malloc.restype = _libc.realloc.restype = ctypes.c_void_p
 _libc.malloc.argtypes = [ctypes.c_size_t]
 _libc.realloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.free.argtypes = [ctypes.c_void_p]
+_IS_GLIBC = hasattr(_libc, "malloc_trim")
+
+
+def return_free_pages() -> None:
+    if _IS_GLIBC:
+        _libc.malloc_trim(0)
 
 
 class Reserve:
@@ -35,7 +42,7 @@ class Reserve:
         """The process's reserve, grown for a program that allocates `need` bytes, or None where it would not help."""
         # Other threads have heaps of their own, in pieces of 64 MiB.
         is_main = threading.current_thread() is threading.main_thread()
-        if not (_MIN_NEED <= need <= _MAX_BYTES and is_main and hasattr(_libc, "malloc_trim")):
+        if not (_MIN_NEED <= need <= _MAX_BYTES and is_main and _IS_GLIBC):
             return None
         reserve = (cls._current and cls._current()) or cls()
         cls._current = weakref.ref(reserve)
@@ -56,4 +63,4 @@ class Reserve:
 def _release(blocks: list[Any]) -> None:
     for block in blocks:
         _libc.free(block)
-    _libc.malloc_trim(0)
+    return_free_pages()

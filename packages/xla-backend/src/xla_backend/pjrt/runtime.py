@@ -21,6 +21,7 @@ from xla_backend.pjrt.cpu import CpuDevice
 from xla_backend.pjrt.cuda import CudaDevice
 from xla_backend.pjrt.device import Device
 from xla_backend.pjrt.executable import PjrtExecutable
+from xla_backend.pjrt.heap import return_free_pages
 from xla_backend.runtime import Executable, Program, RunEagerly
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class PjrtRuntime:
 
     def compile(self, program: Program) -> Executable:
         loaded = _jax.compile_module(self._device.handle, self._lower(program), self._flags(program))
+        # The compiler has freed a hundred MiB or more, mostly in the heaps of threads that will not use them again.
+        return_free_pages()
         return self._wrap(loaded, program)
 
     def fingerprint(self, program: Program) -> str:
