@@ -131,7 +131,14 @@ def _compile_options(device: Any, flags: Mapping[str, Any]) -> Any:
 
 
 def compile_module(device: Any, module: Any, flags: Mapping[str, Any]) -> Any:
-    return device.client.compile_and_load(module, xla_client.DeviceList((device,)), _compile_options(device, flags))
+    options = _compile_options(device, _sound_flags(module, flags))
+    return device.client.compile_and_load(module, xla_client.DeviceList((device,)), options)
+
+
+def _sound_flags(module: Any, flags: Mapping[str, Any]) -> Mapping[str, Any]:
+    """jaxlib 0.10.2's `atan`, into which it also turns some `atan2`, returns garbage from 512-bit vectors."""
+    is_at_risk = jax.__version_info__ < (0, 12) and b"atan" in mlir.module_to_bytecode(module)
+    return {**flags, "xla_cpu_prefer_vector_width": 256} if is_at_risk else flags
 
 
 def load_executable(device: Any, data: bytes, flags: Mapping[str, Any]) -> Any:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
 
-import jax
 import torch
 from xla_transfer import Target
 
@@ -26,12 +25,12 @@ _ALIGNMENT = 64
 # Starting one of torch's threads again takes about 50 µs, which only a much longer execution earns back.
 _LONG_SECONDS_PER_THREAD = 500e-6
 # The default order keeps far more buffers alive.
-_FLAGS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-if _jax.CAN_KEEP_DENORMALS:
-    _FLAGS["xla_cpu_ftz"] = False
-if jax.__version_info__ >= (0, 12):
-    # XLA stops at 256 bits by default, half of what AVX-512 can do. At 512, jaxlib 0.10 miscompiles `atan`.
-    _FLAGS["xla_cpu_prefer_vector_width"] = 512
+_FLAGS: dict[str, Any] = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    **({"xla_cpu_ftz": False} if _jax.CAN_KEEP_DENORMALS else {}),
+    # XLA stops at 256 bits by default, half of what AVX-512 can do.
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 class CpuDevice:

@@ -27,6 +27,7 @@ _KEEP_ORDER = (
     aten._to_copy,
     aten.cat,
     aten.constant_pad_nd,
+    aten.cudnn_batch_norm,
     aten.native_dropout,
     aten.native_group_norm,
 )

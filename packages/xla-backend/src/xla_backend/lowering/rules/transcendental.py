@@ -2,18 +2,14 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_backend.lowering.dtypes import is_complex
 from xla_backend.lowering.simplifier import divide
 from xla_backend.lowering.support import aten, elementwise
 
-# That of jaxlib 0.10.2 returns garbage from 512-bit vectors.
-_HAS_SOUND_ATAN = jax.__version_info__ >= (0, 12)
-_NAMED_ALIKE = "acos acosh asin asinh atanh cos cosh erf erfc exp expm1 log log1p rsqrt sin sinh sqrt tan tanh"
+_NAMED_ALIKE = "acos acosh asin asinh atan atanh cos cosh erf erfc exp expm1 log log1p rsqrt sin sinh sqrt tan tanh"
 
 for _name in _NAMED_ALIKE.split():
     elementwise(getattr(aten, _name).default)(getattr(lax, _name))
@@ -33,9 +29,8 @@ def _erfinv(x: Array) -> Array:
 
 
 def _atan2(y: Array, x: Array) -> Array:
-    if y.dtype != np.float32 or not _HAS_SOUND_ATAN:
-        # XLA would turn atan2(y, 1) into its own atan.
-        return jnp.arctan2(y, jnp.where(y != y, y, x))
+    if y.dtype != np.float32:
+        return jnp.arctan2(y, x)
     # XLA vectorises atan, and calls the C library for each element of atan2.
     rise, run = jnp.abs(y), jnp.abs(x)
     is_steep = rise > run
@@ -46,7 +41,6 @@ def _atan2(y: Array, x: Array) -> Array:
 
 
 elementwise(aten.atan2.default)(_atan2)
-elementwise(aten.atan.default)(lambda x: lax.atan(x) if is_complex(x.dtype) else _atan2(x, jnp.ones_like(x)))
 
 
 def _sigmoid(x: Array) -> Array:
