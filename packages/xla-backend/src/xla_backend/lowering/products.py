@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from xla_backend.lowering.tiling import largest_divisor
 
 _LANES = 32
 _MAX_SLABS = 18
+_SMALL = 2**12
 _FEW_ROWS = 128
 _MIN_WEIGHT_SIZE = 2**15
 
@@ -58,7 +60,20 @@ def _half_matrix_vector(matrix: Array, vector: Array) -> Array:
     width = len(vector) // largest_divisor(len(vector) // _LANES, _MAX_SLABS)
     vector = lax.optimization_barrier(widen(vector))
     slabs = (widen(matrix[:, at : at + width]) * vector[at : at + width] for at in range(0, len(vector), width))
-    return jnp.sum(lax.optimization_barrier(functools.reduce(operator.add, slabs)), 1)
+    return _row_sums(functools.reduce(operator.add, slabs))
+
+
+def _row_sums(matrix: Array) -> Array:
+    """As a product, into whose loop XLA fuses what makes the matrix. Its own sum would take two more kernels."""
+    return lax.dot(matrix, lax.optimization_barrier(jnp.ones(matrix.shape[1], matrix.dtype)))
+
+
+def sum_over(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
+    """`jnp.sum`, with the summed dimensions kept."""
+    is_small = ctx.on_cpu and 0 < x.size < _SMALL and x.dtype == np.float32
+    if is_small and tuple(axes) == (x.ndim - 1,) and x.shape[-1] > _LANES:
+        return _row_sums(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], 1)
+    return jnp.sum(x, axes, dtype=x.dtype, keepdims=True)
 
 
 def _suits_the_right(left: Array, columns: int) -> bool:

@@ -8,12 +8,13 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
+from xla_backend.lowering.products import sum_over
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import aten, count_along
 
 
-def _mean_over(axes: Sequence[int]) -> Callable[[Array], Array]:
-    return lambda x: jnp.mean(x, axes, keepdims=True)
+def _mean_over(ctx: Context, axes: Sequence[int]) -> Callable[[Array], Array]:
+    return lambda x: sum_over(ctx, x, axes) / count_along(x, axes)
 
 
 def _moments(ctx: Context, x: Array, average: Callable[[Array], Array]) -> tuple[Array, Array]:
@@ -37,7 +38,7 @@ def _layer_norm(
     ctx: Context, x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
 ) -> list[Array]:
     x = ctx.layouts.fence(x)
-    mean, variance = _moments(ctx, x, _mean_over(tuple(range(x.ndim - len(shape), x.ndim))))
+    mean, variance = _moments(ctx, x, _mean_over(ctx, tuple(range(x.ndim - len(shape), x.ndim))))
     scale = lax.rsqrt(variance + eps)
     return [_normalize(ctx, x, mean, scale, weight, bias), mean, scale]
 
@@ -89,7 +90,7 @@ def _batch_norm(
 ) -> list[Any]:
     if training:
         x = ctx.layouts.fence(x)
-        mean, variance = _moments(ctx, x, _mean_over(_other_axes(x)))
+        mean, variance = _moments(ctx, x, _mean_over(ctx, _other_axes(x)))
     else:
         mean, variance = _per_channel(running_mean, x), _per_channel(running_var, x)
     scale = lax.rsqrt(variance + eps)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from xla_backend.geometry import Dims
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_complex, is_float, widen
+from xla_backend.lowering.products import sum_over
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.simplifier import divide
 from xla_backend.lowering.support import aten, axes_of, count_along, extreme, prims, refuse_complex
@@ -27,7 +28,7 @@ def _accumulated(ctx: Context, x: Array) -> Array:
 @lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum.default)
 def _sum(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
     x = _accumulated(ctx, x)
-    return jnp.sum(x, axes_of(x, dims), dtype=x.dtype)
+    return sum_over(ctx, x, axes_of(x, dims))
 
 
 @lowers(aten.mean.default, aten.mean.dim)
