@@ -128,12 +128,15 @@ def _constant_pad(ctx: Context, x: Array, pad: Sequence[int], value: Operand) ->
 
 def _pad_edges(mode: str, ctx: Context, x: Array, pad: Sequence[int]) -> Array:
     """Reflect or replicate. A negative width crops, and what it crops is still seen by the other side's padding."""
-    for index in range(0, len(pad), 2):
-        axis, widths = x.ndim - 1 - index // 2, pad[index : index + 2]
+
+    def along(widths: Sequence[int], x: Array, axis: int) -> Array:
         grown = [(0, 0)] * x.ndim
         grown[axis] = (max(widths[0], 0), max(widths[1], 0))
         start = max(-widths[0], 0)
-        x = lax.slice_in_dim(jnp.pad(x, grown, mode), start, start + x.shape[axis] + sum(widths), axis=axis)
+        return lax.slice_in_dim(jnp.pad(x, grown, mode), start, start + x.shape[axis] + sum(widths), axis=axis)
+
+    for index in range(0, len(pad), 2):
+        x = ctx.layouts.along(functools.partial(along, pad[index : index + 2]), x, -1 - index // 2)
     return x
 
 
