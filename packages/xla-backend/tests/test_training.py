@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 import xla_backend
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from xla_backend.testing import assert_matches_eager
 
 
 def transformer():
@@ -109,6 +111,43 @@ def test_a_whole_step_with_accumulation_clipping_and_checkpointing():
     batches = [sample() for _ in range(4)]
     torch.testing.assert_close(trained(copy.deepcopy(reference), strictly), trained(reference, eagerly))
     assert xla_backend.stats().executions >= 4 * 5
+
+
+def normalised_cnn():
+    blocks = ([nn.Conv2d(2, 2, 3, padding=1), nn.BatchNorm2d(2), nn.ReLU()] for _ in range(4))
+    return nn.Sequential(*itertools.chain(*blocks)), lambda: (torch.randn(16, 2, 6, 6), None)
+
+
+@pytest.mark.parametrize("build", [transformer, normalised_cnn])
+def test_less_is_saved_for_the_backward_pass_than_in_eager(build):
+    def saved_bytes(forward):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, eagerly):
+            result = forward(x)
+        return sum(storage.nbytes() for storage in storages.values()), result
+
+    model, sample = build()
+    x, _ = sample()
+    (ours, actual), (eagers, expected) = saved_bytes(strictly(model)), saved_bytes(model)
+    assert ours < 0.85 * eagers
+    weights, grad = list(model.parameters()), torch.randn_like(expected)
+    gradients = (torch.autograd.grad(result, weights, grad) for result in (actual, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_nothing_is_recomputed_from_an_input_that_has_since_been_updated():
+    def forward(state, weight, gain):
+        result = F.layer_norm(state * 2, (8,), gain).sin() @ weight + (state + 1) @ weight
+        state.add_(1)
+        return result
+
+    calls = [[torch.randn(8, 8), *(torch.randn(shape, requires_grad=True) for shape in ((8, 3), 8))] for _ in range(2)]
+    assert_matches_eager(forward, calls, rtol=1e-4, atol=1e-4)
 
 
 def test_bfloat16_autocast():

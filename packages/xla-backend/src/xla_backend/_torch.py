@@ -12,6 +12,7 @@ from torch import fx
 from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_contiguous_or_false
@@ -31,7 +32,6 @@ __all__ = [
     "core_aten_decompositions",
     "get_decompositions",
     "is_contiguous_or_false",
-    "min_cut_rematerialization_partition",
     "tree_leaves",
     "tree_map",
 ]
@@ -73,6 +73,12 @@ def trace_to_aten(
         keep_inference_input_mutations=True,
     )
     return backend(module, example_inputs)
+
+
+def cut_recomputing(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Cut a training graph in two, recomputing a cheap operator even where a product then needs its result stored."""
+    with functorch_config.patch(ban_recompute_materialized_backward=False):
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def lazy_module(attributes: torch.nn.Module | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from xla_backend._torch import fake_mode_of, is_contiguous_or_false, min_cut_rematerialization_partition, tree_leaves
+from xla_backend._torch import cut_recomputing, fake_mode_of, is_contiguous_or_false, tree_leaves
 from xla_backend.geometry import channels_last, inverse
 from xla_backend.nodes import base_of, is_pointwise, is_view, packet_of
 from xla_backend.rewrites.editing import Replacement
+from xla_backend.rewrites.recomputing import expose_normalisation
 
 aten = torch.ops.aten
 
@@ -37,7 +38,8 @@ def cut_saving_channels_last(
     joint: fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """torch's cut of the joint graph. The copies that this adds cost nothing on XLA, which drops two transposes."""
-    forward, backward = min_cut_rematerialization_partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+    expose_normalisation(joint)
+    forward, backward = cut_recomputing(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
     output, mode = forward.graph.output_node(), fake_mode_of(forward.graph)
     results = tree_leaves(output.args)
     received = {(node.name, id(node.meta.get("val"))): node for node in backward.graph.find_nodes(op="placeholder")}
