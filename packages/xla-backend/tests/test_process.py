@@ -147,17 +147,19 @@ def test_a_second_process_loads_a_program_that_calls_lapack(tmp_path):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="depends on glibc's allocator")
 def test_a_large_result_reuses_its_pages_until_the_caches_are_cleared():
     run_script("""
-        import gc, resource, torch, xla_backend
+        import gc, resource, statistics, torch, xla_backend
 
         def resident_pages():
             return int(open("/proc/self/statm").read().split()[1])
 
         outer, x = torch.compile(lambda x: (x[:, None] * x).exp(), backend="xla"), torch.rand(4096)
         pages = 4 * 4096 * 4096 // resource.getpagesize()
-        for _ in range(4):
-            faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        faults = []
+        for _ in range(12):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             corner = outer(x)[-1, -1].item()
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < pages / 10
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+        assert statistics.median(faults) < pages / 10, faults
         torch.testing.assert_close(corner, (x[-1] ** 2).exp().item(), rtol=1e-6, atol=0)
         held = resident_pages()
         xla_backend.clear_caches()

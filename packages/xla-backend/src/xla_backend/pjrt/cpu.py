@@ -103,6 +103,7 @@ class _Launcher:
 
     def launch(self, operands: list[Any]) -> list[list[Any]]:
         self._device.require_usable()
+        _jax.collect_garbage()  # Or results that torch has dropped would still hold their memory.
         if self._is_long:
             self._make_room()
         start = time.perf_counter()
