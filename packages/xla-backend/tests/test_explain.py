@@ -1,13 +1,16 @@
 """Seeing into the backend: `explain`, the profiler and the command line."""
 
+import io
 import json
 import subprocess
 import sys
+import time
 from html.parser import HTMLParser
 
 import pytest
 import torch
 import xla_backend
+from xla_backend import progress
 from xla_backend.__main__ import main
 
 
@@ -120,3 +123,17 @@ def test_the_command_line_checks_the_installation_and_clears_the_cache(tmp_path,
 def test_the_command_line_says_when_the_cache_is_off(command, capsys):
     assert main([command]) == 0
     assert capsys.readouterr().out.split() == ["disk", "cache", "off"]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_long_compile_shows_progress_only_on_a_terminal(is_terminal, monkeypatch):
+    shown = io.StringIO()
+    shown.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", shown)
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress.compiling("partition_7"):
+        deadline = time.monotonic() + (30 if is_terminal else 0.5)
+        while "XLA is compiling partition_7" not in shown.getvalue() and time.monotonic() < deadline:
+            time.sleep(0.05)
+    assert "XLA is compiling partition_7" in shown.getvalue() if is_terminal else not shown.getvalue()
