@@ -112,7 +112,7 @@ class _Launcher:
         return results
 
     def _make_room(self) -> None:
-        # After a parallel operator they spin for several milliseconds, in case another one follows.
+        # After a parallel operator torch's threads spin for several milliseconds, in case another one follows.
         release_idle_threads()
         if not self._has_reserved:
             memory, self._has_reserved = self._loaded.get_compiled_memory_stats(), True
