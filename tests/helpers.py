@@ -17,6 +17,11 @@ def strictly(function, *, backend="xla", options=None, **arguments):
     return torch.compile(function, backend=backend, options={"strict": True, **(options or {})}, **arguments)
 
 
+def without_copies(function):
+    """`strictly`, with results and state left in XLA's memory."""
+    return strictly(function, options={"zero_copy": True})
+
+
 def check_shapes(function, *shapes, grad=True, dtype=torch.float32, **options):
     """Compare with eager on two sets of random operands of these shapes."""
 

@@ -97,7 +97,7 @@ class Card:
         pipeline = pjrt.pipeline(CPU)
         runtime = CudaRuntime(self.device)
         backend = xla_backend.make_backend(runtime, decompositions=pipeline.decompositions, passes=pipeline.passes)
-        options = {"strict": True, **options}
+        options = {"strict": True, "zero_copy": True, **options}
         return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
 
     def events_of(self, function, *args):

@@ -36,7 +36,8 @@ def own_rules():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_supported_graph_costs_one_compile_and_one_execution(dynamic):
     stats = assert_matches_eager(lambda x: x.sin().sum(0) / x.shape[0], calls(4, 4, 4), dynamic=dynamic)
-    assert dataclasses.astuple(stats)[:7] == (1, 3, 2, 0, 0, 0, {})
+    result_bytes = 12
+    assert dataclasses.astuple(stats)[:7] == (1, 3, 2, 0, 0, 3 * result_bytes, {})
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -1,5 +1,6 @@
 """How operators are lowered for a GPU, checked without one."""
 
+import re
 import math
 
 import jax
@@ -37,7 +38,7 @@ aten = torch.ops.aten
 def test_the_cpus_rewrites_are_not_applied(function, shapes, operation):
     text = stablehlo(fake_program(function, *shapes), CudaTarget.current(has_fused_attention=True))
     assert text.count(f"stablehlo.{operation}") == 1
-    assert "optimization_barrier" not in text
+    assert not re.search(r"optimization_barrier.*tensor<\d", text), "only the seal's scalar may be behind a barrier"
 
 
 def test_a_fallback_stays_on_the_gpu_unless_the_cpu_is_asked_for():

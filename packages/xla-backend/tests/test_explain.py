@@ -41,9 +41,10 @@ def test_the_report_gives_each_cause_its_line(report):
     assert fallback.reasons == ["it has no lowering"]
     assert "y = opaque(" in fallback.source
     assert all(len(step.compile_seconds) == 1 and step.outputs[0] == "float32[3]" for step in report.partitions)
-    strided, write_back = report.copies
+    strided, results, write_back = report.copies
     assert (strided.bytes, write_back.bytes) == (12, 12)
     assert "strides" in strided.reason
+    assert "torch's own memory" in results.reason
     assert "y = opaque(" in strided.tensor
     assert json.loads(report.to_json())["graphs"][0][1]["name"] == fallback.name
     assert "it has no lowering" in str(report)

@@ -1,6 +1,8 @@
 """Living in a real process: threads, forks, interrupts, JAX beside us, and memory over time."""
 
+import ctypes.util
 import gc
+import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -164,18 +166,68 @@ def test_a_large_result_reuses_its_pages_until_the_caches_are_cleared(hole_mib):
     """)
 
 
-def test_torchs_threads_come_back_after_a_long_execution():
-    step, x, threads = torch.compile(lambda x: x @ x, backend="xla"), torch.randn(768, 768), torch.get_num_threads()
-    for _ in range(4):
-        torch.testing.assert_close(step(x) * 2, x @ (x * 2), rtol=1e-4, atol=1e-3)
-    assert (torch.get_num_threads(), xla_backend.stats().executions) == (threads, 4)
+@pytest.mark.skipif(platform.system() != "Linux" or os.cpu_count() < 2, reason="watches Linux's threads on two cores")
+def test_torchs_threads_leave_for_a_long_execution_and_come_back():
+    run_script("""
+        import os, time, torch
+
+        def threads():
+            time.sleep(0.1)
+            return set(os.listdir("/proc/self/task"))
+
+        torch.set_num_threads(2)
+        step, x = torch.compile(lambda x: (x @ x).sum(), backend="xla"), torch.randn(1024, 1024)
+        step(x), x.sin()
+        before = threads()
+        step(x)
+        during = threads()
+        torch.testing.assert_close(x.sin().double(), x.double().sin(), rtol=0, atol=1e-6)
+        assert len(before - during) == 1 and len(threads() - during) == 1
+    """)
 
 
-@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
-def test_compiling_leaves_the_garbage_collector_as_it_was(switch):
-    switch()
-    try:
-        assert torch.compile(torch.neg, backend="xla")(torch.ones(2)).tolist() == [-1, -1]
-        assert gc.isenabled() == (switch is gc.enable)
-    finally:
-        gc.enable()
+@pytest.mark.skipif(platform.system() != "Linux" or os.cpu_count() < 2, reason="watches Linux's threads on two cores")
+def test_xlas_threads_are_not_pinned_with_torchs():
+    script = """
+        import os
+        cores = os.sched_getaffinity(0)
+        import torch
+
+        pinned = os.sched_getaffinity(0)
+        torch.compile(lambda x: x @ x, backend="xla")(torch.ones(300, 300))
+        tasks = [task for task in os.listdir("/proc/self/task") if "XLA" in open(f"/proc/self/task/{task}/comm").read()]
+        assert tasks and all(os.sched_getaffinity(int(task)) == cores for task in tasks)
+        assert os.sched_getaffinity(0) == pinned
+    """
+    run_script(script, OMP_PROC_BIND="true")
+
+
+def test_the_first_compile_leaves_the_process_as_it_was():
+    run_script("""
+        import gc, importlib.util, os, sys, torch
+
+        if importlib.util.find_spec("torch_xla"):
+            import torch_xla
+        import xla_backend
+        assert torch.DispatchKey.AutogradXLA not in torch.ops.aten.native_layer_norm.default.py_kernels
+
+        unset = []
+        sys.addaudithook(lambda event, args: event == "os.unsetenv" and unset.append(args[0]))
+        torch.compile(torch.neg, backend="xla")(torch.ones(2))
+        assert b"PATH" not in unset and "PJRT_NPROC" not in os.environ
+
+        def calls_jaxlib():
+            return any(callback.__module__.startswith("jax") for callback in gc.callbacks)
+
+        if not os.fork():
+            os._exit(calls_jaxlib())
+        assert os.wait()[1] == 0 and calls_jaxlib()
+    """)
+
+
+@pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal"])
+def test_another_allocator_is_not_taken_for_glibcs(name):
+    if not (library := ctypes.util.find_library(name)):
+        pytest.skip(f"{name} is not installed")
+    script = "from xla_backend.pjrt.heap import Reserve; assert Reserve.covering(2**26) is None"
+    run_script(script, LD_PRELOAD=library)

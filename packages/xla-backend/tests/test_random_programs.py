@@ -6,11 +6,14 @@ Set RANDOM_PROGRAMS to a count, or to a range such as 100:600, for a long run.
 import os
 import random
 
+import numeric_programs
 import pytest
 import torch
 import xla_backend
 
-SEEDS = range(*map(int, os.environ.get("RANDOM_PROGRAMS", "10").split(":")))
+
+def seeds(default):
+    return range(*map(int, os.environ.get("RANDOM_PROGRAMS", default).split(":")))
 
 
 @torch.library.custom_op("random_programs::triple", mutates_args=())
@@ -117,8 +120,8 @@ def matches_eager(program, seed, row_counts, device, backend):
 
 
 @pytest.mark.filterwarnings("error::xla_backend.FallbackWarning")
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_program(seed, device):
+@pytest.mark.parametrize("seed", seeds("10"))
+def test_views_and_updates(seed, device):
     row_counts = (5, 6, 5, 7)
     program, source = random_program(seed, row_counts)
     print(source)
@@ -132,3 +135,16 @@ def test_random_program(seed, device):
                 pytest.skip("torch's own tracing fails on this program, whatever the backend")
         raise
     assert xla_backend.stats().executions
+
+
+@pytest.mark.filterwarnings("error::xla_backend.FallbackWarning")
+@pytest.mark.parametrize("seed", seeds("24"))
+def test_arithmetic_and_decisions(seed, device):
+    program, expectations = numeric_programs.random_program(seed)
+    print(program.source, program.shape, program.dtype, sep="\n")
+    mode = "reduce-overhead" if seed % 3 == 2 else "default"
+    seen = program.observe(lambda function: torch.compile(function, backend="xla", mode=mode), device=device)
+    for name, actual in seen.items():
+        numeric_programs.compare(name, actual, *expectations[name])
+    assert xla_backend.stats().executions >= numeric_programs.CALLS
+    assert not xla_backend.stats().eager_runs

@@ -48,7 +48,7 @@ def stage_of_latest_graph(before):
 
 
 def test_the_first_shapes_are_exact_and_the_rest_share_a_bucket():
-    compiled = compile_dynamic(paddable)
+    compiled = compile_dynamic(paddable, zero_copy=True)
     call(compiled, paddable, 20, 21, 22, 20)
     assert (counts(), xla_backend.stats().bytes_copied) == ((3, 0), 0)
     call(compiled, paddable, *range(17, 65))

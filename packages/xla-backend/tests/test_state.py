@@ -8,9 +8,10 @@ import itertools
 import pytest
 import torch
 import xla_backend
-from helpers import strictly
+from helpers import strictly, without_copies
 from torch.multiprocessing.reductions import StorageWeakRef
 from xla_backend._jax import CAN_HOLD_MEMORY
+from xla_backend.pjrt.executable import PjrtExecutable
 from xla_backend.testing import assert_matches_eager
 
 in_place = pytest.mark.skipif(not CAN_HOLD_MEMORY, reason="this jaxlib cannot lend out a buffer that it updates")
@@ -80,7 +81,7 @@ def test_recurring_state_is_updated_where_it_lies(dtype, order):
         state.add_(fresh)
 
     state = torch.zeros(256, 256, dtype=dtype).permute(order).clone()
-    expected, step = state.clone(), strictly(accumulate)
+    expected, step = state.clone(), without_copies(accumulate)
     for call in range(5):
         if call == 2:
             xla_backend.reset_stats()
@@ -98,7 +99,7 @@ def test_recurring_state_is_updated_where_it_lies(dtype, order):
 
 @pytest.mark.parametrize("share", [torch.Tensor.t, torch.Tensor.numpy, torch.Tensor.share_memory_, torch.to_dlpack])
 def test_state_that_something_else_uses_stays_at_its_address(share):
-    state, expected, step = torch.zeros(256, 256), torch.zeros(256, 256), strictly(decay)
+    state, expected, step = torch.zeros(256, 256), torch.zeros(256, 256), without_copies(decay)
     other_user = share(state)
     address = state.data_ptr()
     for _ in range(4):
@@ -118,18 +119,72 @@ def test_states_of_one_shape_keep_their_own_values():
         c.copy_(saved)
 
     states = [torch.randn(256, 256) for _ in range(3)]
-    expected, step = copy.deepcopy(states), strictly(rotate)
+    expected, step = copy.deepcopy(states), without_copies(rotate)
     for _ in range(4):
         step(*states)
         rotate(*expected)
         torch.testing.assert_close(states, expected)
 
 
+@pytest.mark.parametrize("compiler", [strictly, without_copies])
+@pytest.mark.parametrize("alias", [lambda w: w, torch.Tensor.detach, lambda w: w.view(-1).view(256, 256)])
+@pytest.mark.parametrize("updates_first", [False, True])
+def test_state_may_come_as_another_argument_too_on_a_later_call(compiler, alias, updates_first):
+    def step(w, g):
+        early = g @ g
+        w.add_(1)
+        return g @ g if updates_first else early
+
+    def run(step):
+        w, g = (torch.randint(3, (256, 256), generator=torch.manual_seed(seed)).float() for seed in (0, 1))
+        return [*(step(w, g) for _ in range(3)), step(w, alias(w)), step(w, g), step(w, alias(w)), w]
+
+    torch.testing.assert_close(run(compiler(step)), run(step), rtol=0, atol=0)
+    assert xla_backend.stats().executions == 6
+
+
+@in_place
+def test_state_is_not_overwritten_while_it_is_read_through_another_storage():
+    def step(w, g):
+        product = g @ g
+        w.add_(1)
+        return product
+
+    w, compiled = torch.ones(256, 256), without_copies(step)
+    for _ in range(3):
+        compiled(w, torch.ones(256, 256))
+    assert (compiled(w, torch.from_numpy(w.numpy())) == 4 * 4 * 256).all()
+    assert (w == 5).all()
+
+
+@in_place
+@pytest.mark.parametrize("has_run", [False, True])
+def test_state_is_updated_in_place_again_after_an_interrupt(monkeypatch, has_run):
+    def interrupted(self, operands):
+        if has_run:
+            execute(self, operands)
+        raise KeyboardInterrupt
+
+    state, step, execute = torch.zeros(256, 256), without_copies(lambda a, b: a.add_(b)), PjrtExecutable._execute
+    one = torch.ones(256, 256)
+    for _ in range(3):
+        step(state, one)
+    with monkeypatch.context() as patch:
+        patch.setattr(PjrtExecutable, "_execute", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            step(state, one)
+    xla_backend.reset_stats()
+    for _ in range(2):
+        step(state, one)
+    assert (state == 5 + has_run).all()
+    assert (xla_backend.stats().executions, xla_backend.stats().bytes_copied) == (2, 0)
+
+
 def test_a_failed_check_leaves_state_as_it_was_and_the_next_call_works():
     def add_rows(state, table, index):
         state.add_(table[index])
 
-    state, table, step = torch.zeros(256, 256), torch.ones(4, 256), strictly(add_rows)
+    state, table, step = torch.zeros(256, 256), torch.ones(4, 256), without_copies(add_rows)
     for _ in range(3):
         step(state, table, torch.tensor([1]))
     with pytest.raises(IndexError, match="out of bounds"):
@@ -140,7 +195,7 @@ def test_a_failed_check_leaves_state_as_it_was_and_the_next_call_works():
 
 
 def test_state_outlives_its_executable_and_is_freed_with_its_tensor():
-    state, step = torch.zeros(256, 256), strictly(decay)
+    state, step = torch.zeros(256, 256), without_copies(decay)
     for _ in range(3):
         step(state, torch.ones(256, 256))
     xla_backend.clear_caches()
@@ -155,7 +210,7 @@ def test_state_outlives_its_executable_and_is_freed_with_its_tensor():
 
 
 def test_autograd_notices_an_update_to_a_tensor_that_it_saved():
-    state, step = torch.ones(256, 256), strictly(decay)
+    state, step = torch.ones(256, 256), without_copies(decay)
     for _ in range(3):
         step(state, torch.ones(256, 256))
     loss = (state * torch.ones(256, 256, requires_grad=True)).sum()

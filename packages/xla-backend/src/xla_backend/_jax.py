@@ -1,7 +1,10 @@
 """Every private jax and jaxlib name that the backend uses."""
 
 import contextlib
+import ctypes
+import gc
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +21,8 @@ import_capsule: Any = _jax.dlpack_managed_tensor_to_buffer
 export_capsule: Any = _jax.buffer_to_dlpack_managed_tensor
 # jaxlib lets go of an exported array only here, some time after torch has.
 collect_garbage: Callable[[], None] = _jax.collect_garbage
+
+THREADS_VARIABLE = "PJRT_NPROC"
 
 CAN_KEEP_DENORMALS = hasattr(xla_client.CompileOptions().executable_build_options.debug_options, "xla_cpu_ftz")
 
@@ -42,8 +47,23 @@ def own_jax_settings() -> Iterator[None]:
         yield
 
 
-def make_cpu_client() -> Any:
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+def make_cpu_client(threads: int) -> Any:
+    """The size of its pool can be given only through the environment."""
+    is_unset = THREADS_VARIABLE not in os.environ
+    os.environ.setdefault(THREADS_VARIABLE, str(threads))
+    try:
+        return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    finally:
+        if is_unset:
+            del os.environ[THREADS_VARIABLE]
+
+
+def abandon_after_fork(client: Any) -> None:
+    """Keep a forked process out of jaxlib, whose threads are gone, and whose locks they may still hold."""
+    # Destroying the client would wait for those threads.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
+    # jax has every run of Python's garbage collector take one of those locks.
+    gc.callbacks[:] = [callback for callback in gc.callbacks if callback is not lib._xla_gc_callback]
 
 
 def make_cuda_client() -> Any | None:
@@ -131,14 +151,11 @@ def _compile_options(device: Any, flags: Mapping[str, Any]) -> Any:
 
 
 def compile_module(device: Any, module: Any, flags: Mapping[str, Any]) -> Any:
-    options = _compile_options(device, _sound_flags(module, flags))
-    return device.client.compile_and_load(module, xla_client.DeviceList((device,)), options)
+    return device.client.compile_and_load(module, xla_client.DeviceList((device,)), _compile_options(device, flags))
 
 
-def _sound_flags(module: Any, flags: Mapping[str, Any]) -> Mapping[str, Any]:
-    """jaxlib 0.10.2's `atan`, into which it also turns some `atan2`, returns garbage from 512-bit vectors."""
-    is_at_risk = jax.__version_info__ < (0, 12) and b"atan" in mlir.module_to_bytecode(module)
-    return {**flags, "xla_cpu_prefer_vector_width": 256} if is_at_risk else flags
+def bytecode(module: Any) -> bytes:
+    return mlir.module_to_bytecode(module)
 
 
 def load_executable(device: Any, data: bytes, flags: Mapping[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,14 @@ from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_d
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, ViewBaseAOTInput
+from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -39,11 +41,15 @@ from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 assert_async: Callable[..., None] = torch._assert_async
 unflatten: Callable[[torch.Tensor, list[torch.Tensor]], Sequence[torch.Tensor]] = torch._utils._unflatten_dense_tensors
 foreach_copy_: Callable[..., Any] = torch._foreach_copy_
-
-# Looked up through torch's own library, to get the OpenMP that it was linked with, if any. 1 is `omp_pause_soft`.
-release_idle_threads = functools.partial(getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", int), 1)
+storage_identity: Callable[[torch.Tensor], int] = torch._C._storage_address
+minimum_cut: Callable[..., tuple[fx.GraphModule, fx.GraphModule]] = min_cut_rematerialization_partition
+merge_common_subexpressions: Callable[[fx.Graph], fx.Graph] = fx_graph_cse
 
 _STATIC_MODE = FakeTensorMode()
+
+
+def native_library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def trace_to_aten(
@@ -51,7 +57,7 @@ def trace_to_aten(
     example_inputs: Sequence[Any],
     compile_graph: Callable[[fx.GraphModule], Callable[..., Any]],
     decompositions: Mapping[OpOverload, Callable[..., Any]],
-    partition_fn: Callable[..., Any] = min_cut_rematerialization_partition,
+    partition_fn: Callable[..., Any],
 ) -> Callable[..., Any]:
     """Run AOTAutograd, which calls `compile_graph` on each functional ATen graph that it makes."""
 
@@ -73,10 +79,15 @@ def trace_to_aten(
     return backend(module, example_inputs)
 
 
-def cut_recomputing(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Cut a training graph in two, recomputing a cheap operator even where a product then needs its result stored."""
-    with functorch_config.patch(ban_recompute_materialized_backward=False):
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+def recomputing_before_products() -> contextlib.AbstractContextManager[None]:
+    """Lets `minimum_cut` recompute a cheap operator even where a product then needs its result stored."""
+    return functorch_config.patch(ban_recompute_materialized_backward=False)  # type: ignore[no-any-return]
+
+
+def traced_graph_updates_inputs() -> bool:
+    """Of the graph that AOTAutograd has just traced for Dynamo."""
+    context = torch._guards.TracingContext.try_get()
+    return bool(context and context.fw_metadata and any(each.mutates_data for each in context.fw_metadata.input_info))
 
 
 def lazy_module(attributes: torch.nn.Module | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
@@ -116,6 +127,11 @@ def static_fake_mode() -> FakeTensorMode:
     return mode
 
 
+def outside_tracing() -> contextlib.AbstractContextManager[Any]:
+    """Where operators run for real, though torch is tracing."""
+    return _disable_current_modes()
+
+
 def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
     values = (value for node in graph.nodes for value in tree_leaves(node.meta.get("val")))
     mode: FakeTensorMode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), _STATIC_MODE)
@@ -146,6 +162,11 @@ def is_unbacked(symbol: sympy.Symbol) -> bool:
 def is_marked_as_state(tensor: torch.Tensor) -> bool:
     """Dynamo marks the buffers and optimizer state that it meets, and so does `mark_static_address`."""
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
+def is_synthetic_base(placeholder: fx.Node) -> bool:
+    """Whether AOTAutograd made this input of the whole storage that several of the user's inputs share."""
+    return isinstance(placeholder.meta.get("desc"), SyntheticBaseAOTInput | ViewBaseAOTInput)
 
 
 def is_profiling() -> bool:

@@ -1,5 +1,6 @@
 """The function that `torch.compile` calls: from Dynamo's graph to AOTAutograd's."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -8,16 +9,15 @@ import torch
 from torch import fx
 from xla_partition import matches_op
 
-from xla_backend._torch import tree_leaves
-from xla_backend.garbage import collecting_later
+from xla_backend._torch import traced_graph_updates_inputs, tree_leaves
+from xla_backend.aliasing import retracing_for_aliases
 from xla_backend.host import compile_graph
 from xla_backend.options import Options
-from xla_backend.pipeline import Decompositions, GraphPass, Pipeline
+from xla_backend.pipeline import GraphPass, Pipeline
 from xla_backend.rewrites.floats import keeping_floats_dynamic
-from xla_backend.rewrites.one_hot import check_one_hot_classes
-from xla_backend.runtime import Runtime
+from xla_backend.rewrites.mending import mend_dynamo_graph, mended
+from xla_backend.runtime import Decompositions, Runtime
 
-# XLA fuses and plans the whole partition in every mode, so they all mean the same here.
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -40,15 +40,15 @@ def make_backend(
 
     `decompositions` apply while tracing. Each of `passes` then edits the ATen graph in place, before it is partitioned.
     """
-    return _backend(lambda device: Pipeline(runtime, device, decompositions or {}, passes))
+    return _backend(lambda device, _options: Pipeline(runtime, device, decompositions or {}, passes))
 
 
-def builtin_pipeline(device: torch.device) -> Pipeline:
+def builtin_pipeline(device: torch.device, options: Options) -> Pipeline:
     # Imported here, since neither runtime may load the other's libraries.
     if device.type in ("cpu", "cuda"):
         from xla_backend import pjrt
 
-        return pjrt.pipeline(device)
+        return pjrt.pipeline(device, holds_state=options.zero_copy)
     if device.type == "xla":
         from xla_backend import lazy
 
@@ -59,8 +59,7 @@ def builtin_pipeline(device: torch.device) -> Pipeline:
     )
 
 
-def _backend(pipeline_for: Callable[[torch.device], Pipeline]) -> Backend:
-    @collecting_later()
+def _backend(pipeline_for: Callable[[torch.device, Options], Pipeline]) -> Backend:
     def xla(
         module: fx.GraphModule,
         example_inputs: Sequence[Any],
@@ -71,14 +70,18 @@ def _backend(pipeline_for: Callable[[torch.device], Pipeline]) -> Backend:
     ) -> Callable[..., Any]:
         if mode not in MODES:
             raise ValueError(f"Unknown mode {mode!r} for the xla backend. Valid modes: {', '.join(MODES)}.")
-        parsed = Options.parse(options)
+        parsed = Options.parse({"zero_copy": mode == "reduce-overhead", **(options or {})})
         values = [example_inputs, [node.meta.get("example_value") for node in module.graph.nodes]]
-        pipeline = pipeline_for(accelerator_of(values))
+        pipeline = pipeline_for(accelerator_of(values), parsed)
         # A forced operator must reach the partitioner whole.
-        decompositions = keeping_floats_dynamic(pipeline.decompositions)
+        decompositions = keeping_floats_dynamic(mended(pipeline.decompositions))
         table = {op: rule for op, rule in decompositions.items() if not matches_op(op, parsed.fallback_ops)}
-        check_one_hot_classes(module)
-        return pipeline.trace(module, example_inputs, lambda graph: compile_graph(graph, pipeline, parsed), table)
+        mend_dynamo_graph(module)
+        compiled = pipeline.trace(module, example_inputs, lambda graph: compile_graph(graph, pipeline, parsed), table)
+        if not traced_graph_updates_inputs():
+            return compiled
+        compile_again = functools.partial(torch.compile, backend=functools.partial(xla, options=options, mode=mode))
+        return retracing_for_aliases(compiled, module, example_inputs, compile_again)
 
     return xla
 

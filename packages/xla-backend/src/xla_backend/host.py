@@ -13,9 +13,9 @@ from xla_backend._torch import generated_forward, is_profiling
 from xla_backend.counters import count_copy, count_fallback
 from xla_backend.errors import FallbackError
 from xla_backend.events import listeners
-from xla_backend.garbage import collecting_later
 from xla_backend.nodes import describe, is_scalar
 from xla_backend.options import Options
+from xla_backend.ownership import copy_out_results
 from xla_backend.pipeline import Pipeline
 from xla_backend.planning import Chore, chore_of, plan_graph
 from xla_backend.specialise import Template
@@ -24,7 +24,6 @@ from xla_backend.symbols import SymbolReaders
 from xla_backend.write_back import schedule_write_backs
 
 
-@collecting_later()
 def compile_graph(module: fx.GraphModule, pipeline: Pipeline, options: Options) -> Callable[..., Any]:
     host = plan_graph(module, pipeline, options).split()
     chores = {node: chore_of(node, pipeline.device) for node in host.graph.nodes if "refusal" in node.meta}
@@ -34,6 +33,8 @@ def compile_graph(module: fx.GraphModule, pipeline: Pipeline, options: Options) 
     if options.strict and fallbacks:
         raise FallbackError(f"{list_refusals(fallbacks)}\nTurn off strict to run them in eager, or {REGISTER_ADVICE}")
 
+    if not options.zero_copy:
+        copy_out_results(host)
     schedule_write_backs(host, [node for node, chore in chores.items() if chore is Chore.WRITE_BACK])
     dispatcher = Dispatcher(device=options.fallback_device, on_run=count_fallback)
     for node in fallbacks:

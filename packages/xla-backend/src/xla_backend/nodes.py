@@ -62,7 +62,7 @@ def is_view(node: fx.Node) -> bool:
 
 def base_of(node: fx.Node) -> fx.Node:
     """The node whose memory this one views, or itself."""
-    while is_view(node):
+    while is_view(node) and node.all_input_nodes:  # Autograd conjugates Python numbers too.
         node = node.all_input_nodes[0]
     return node
 

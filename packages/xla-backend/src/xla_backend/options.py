@@ -41,12 +41,14 @@ def _is_flag_table(value: object) -> bool:
     )
 
 
+_BOOL = _accepts("a bool", lambda value: isinstance(value, bool))
 _POSITIVE = _accepts("a positive int", _is_positive)
 
 
 @dataclass(frozen=True)
 class Options:
-    strict: bool = field(default=False, metadata=_accepts("a bool", lambda value: isinstance(value, bool)))
+    strict: bool = field(default=False, metadata=_BOOL)
+    zero_copy: bool = field(default=False, metadata=_BOOL)
     fallback_ops: Collection[Any] = field(
         default=(), metadata=_accepts("a list of operators or their names", lambda value: _is_list_of(value, _is_op))
     )

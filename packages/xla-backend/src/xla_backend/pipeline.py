@@ -1,16 +1,17 @@
 """What a runtime brings to the compiler besides itself."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 from torch import fx
 
-from xla_backend._torch import OpOverload, trace_to_aten
-from xla_backend.runtime import Runtime
+from xla_backend._torch import trace_to_aten
+from xla_backend.rewrites.cutting import cut
+from xla_backend.runtime import Decompositions, Runtime
 
-Decompositions: TypeAlias = Mapping[OpOverload, Callable[..., Any]]
 GraphPass: TypeAlias = Callable[[fx.GraphModule], None]
 
 
@@ -20,5 +21,5 @@ class Pipeline:
     device: torch.device
     decompositions: Decompositions = field(default_factory=dict)
     passes: Sequence[GraphPass] = ()
-    trace: Callable[..., Callable[..., Any]] = trace_to_aten
+    trace: Callable[..., Callable[..., Any]] = field(default=functools.partial(trace_to_aten, partition_fn=cut))
     """Takes Dynamo's graph, its inputs, a compiler of ATen graphs and the decompositions, and returns what to call."""

@@ -8,6 +8,7 @@ from xla_partition import Plan, partition
 
 from xla_backend.nodes import SYMBOLIC, is_mutation, is_view, tensors_at, tensors_in, value_of
 from xla_backend.options import Options
+from xla_backend.overflow import overflow_refusal
 from xla_backend.pipeline import Pipeline
 from xla_backend.rewrites import SHARED_PASSES
 from xla_backend.symbols import SymbolReaders, symbols_of
@@ -72,7 +73,7 @@ def _shared_refusal(node: fx.Node, device: torch.device, readers: SymbolReaders)
         return f"it uses a tensor on {elsewhere.pop()}, and the graph runs on {device}"
     if not all(symbol in readers for source in (node, *node.all_input_nodes) for symbol in symbols_of(source)):
         return "one of its sizes cannot be read from the graph's inputs"
-    return None
+    return overflow_refusal(node)
 
 
 def _has_guessed_shapes(graph: fx.Graph) -> bool:

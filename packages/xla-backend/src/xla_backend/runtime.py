@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias, cast, runtime_checkable
+from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
 
 import torch
 from torch import fx
 
+from xla_backend._torch import OpOverload
+
+Decompositions: TypeAlias = Mapping[OpOverload, Callable[..., Any]]
 Executable: TypeAlias = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 """Takes one tensor for each input of its program, and returns a new tensor for each output."""
 

@@ -8,7 +8,7 @@ import sympy
 from torch import fx
 
 from xla_backend._torch import fake_tensor, lazy_module
-from xla_backend.nodes import all_nodes, is_random, is_scalar
+from xla_backend.nodes import all_nodes, is_random, is_scalar, tensors_in
 from xla_backend.symbols import TensorType, Valuation, frozen_value, symbol_names, symbols_of
 
 
@@ -42,7 +42,9 @@ class Template:
 
     def specialise(self, scalars: Sequence[Any]) -> fx.GraphModule:
         """A graph of tensors alone, with every size a plain int."""
-        if not scalars and not any(map(is_scalar, self.module.graph.nodes)):
+        # A size that a check has fixed has no symbol, and is still no plain int.
+        sizes = (size for node in self.values for tensor in tensors_in(node) for size in (*tensor.shape, *tensor.stride()))
+        if not scalars and not any(map(is_scalar, self.module.graph.nodes)) and all(type(size) is int for size in sizes):
             return self.module
         return self.copy_at(scalars)[0]
 

@@ -18,7 +18,6 @@ from xla_backend.counters import live
 from xla_backend.disk import compile_or_load
 from xla_backend.errors import FallbackError, FallbackWarning
 from xla_backend.events import listeners
-from xla_backend.garbage import collecting_later
 from xla_backend.options import Options
 from xla_backend.padding import Fitting
 from xla_backend.progress import compiling
@@ -120,7 +119,6 @@ class Stage:
         return self.executables.get_or_compile(key, compile_now)(tensors)
 
     def _bucket(self, fitting: Fitting, scalars: tuple[Any, ...], variant: Hashable) -> Executable | None:
-        @collecting_later()
         def compile_now() -> Executable:
             self._log_change(scalars, "a bucket")
             return self._compile(fitting.build(), variant)
@@ -190,7 +188,6 @@ class Stage:
             listener.compiled(self.template.module, program, seconds)
         return executable
 
-    @collecting_later()
     def _compile_exactly(self, specialise: Callable[[], fx.GraphModule], variant: Hashable) -> Executable:
         try:
             return self._compile(specialise(), variant)

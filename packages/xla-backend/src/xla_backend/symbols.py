@@ -134,6 +134,9 @@ class SymbolReaders:
     def __contains__(self, symbol: sympy.Symbol) -> bool:
         return symbol in self._origins
 
+    def is_read_from(self, size: Any, tensor: fx.Node) -> bool:
+        return size in self._origins and self._origins[size][2][0] is tensor
+
     def __getitem__(self, symbol: sympy.Symbol) -> fx.Node:
         number, reader, (origin, *dim) = self._origins[symbol]
         if reader is None:

@@ -24,14 +24,18 @@ def realign(tensor: torch.Tensor, alignment: int) -> bool:
     return is_movable(tensor, alignment) and tensor.data_ptr() in PrivateFileMappings() and relocate(tensor, alignment)
 
 
-def rehome(tensor: torch.Tensor, make_copy: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+def rehome(
+    tensor: torch.Tensor, make_copy: Callable[[torch.Tensor], torch.Tensor], *, is_own_memory: bool = False
+) -> bool:
     """Move a CPU tensor, in place, into the memory of `make_copy(tensor)`. Return whether it moved.
 
     The copy must have the tensor's values and strides. Only memory from torch's own allocator, which nothing else
     uses and no other process shares, is given up. The tensor keeps all that it keeps under `realign`.
+    With `is_own_memory`, the caller says that an earlier `make_copy` of its own made the memory, which then may go too.
     """
     require_plain(tensor)
-    return _is_private(tensor) and _move(tensor, make_copy, _is_private)
+    may_move = _is_alone if is_own_memory else _is_private
+    return may_move(tensor) and _move(tensor, make_copy, may_move)
 
 
 def is_movable(tensor: torch.Tensor, alignment: int) -> bool:

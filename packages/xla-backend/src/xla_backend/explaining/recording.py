@@ -11,7 +11,6 @@ from xla_fallback import Dispatcher
 from xla_partition import op_name
 
 from xla_backend._torch import graph_breaks, is_compiled
-from xla_backend.backend import xla
 from xla_backend.events import listeners
 from xla_backend.explaining.report import Copy, GraphBreak, Report, Step
 from xla_backend.explaining.restoring import restoring_tensors
@@ -27,7 +26,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     A function that is already compiled keeps its options. Dynamo is reset, so compiled functions are traced again.
     """
     recorder = _Recorder(Report(getattr(function, "__name__", type(function).__name__)))
-    compiled = function if is_compiled(function) else torch.compile(function, backend=xla)
+    compiled = function if is_compiled(function) else torch.compile(function, backend="xla")
     torch.compiler.reset()
     earlier_breaks = len(graph_breaks())
     listeners.append(recorder)

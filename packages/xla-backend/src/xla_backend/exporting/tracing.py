@@ -24,6 +24,7 @@ from xla_backend.host import REGISTER_ADVICE, list_refusals
 from xla_backend.nodes import all_nodes, tensors_in
 from xla_backend.options import Options
 from xla_backend.planning import plan_graph
+from xla_backend.rewrites.mending import mended
 from xla_backend.runtime import Emitted, Program
 from xla_backend.symbols import free_symbols
 
@@ -124,7 +125,7 @@ def _program(name: str, module: fx.GraphModule, values: list[Any]) -> tuple[Prog
     """The module through the tracing and rewrites that `torch.compile` would give it, and the constants they add."""
     device = _real(accelerator_of(values))
     # Lowering for a GPU needs neither the card nor its plugin.
-    pipeline = dataclasses.replace(builtin_pipeline(_CPU if device.type == "cuda" else device), device=device)
+    pipeline = dataclasses.replace(builtin_pipeline(_CPU if device.type == "cuda" else device, Options()), device=device)
     for node in all_nodes(module):
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _real)
         node.meta.pop("unbacked_bindings", None)  # They name the symbols of the earlier trace.
@@ -140,7 +141,7 @@ def _program(name: str, module: fx.GraphModule, values: list[Any]) -> tuple[Prog
             torch.empty(v.shape, dtype=v.dtype, device=_real(v.device)) if torch.is_tensor(v) else v for v in values
         ]
     with torch.no_grad():
-        pipeline.trace(module, fakes, keep, pipeline.decompositions)
+        pipeline.trace(module, fakes, keep, mended(pipeline.decompositions))
     (traced,) = graphs
     if refusals := plan_graph(traced, pipeline, Options()).refusals:
         raise FallbackError(f"{list_refusals(refusals)}\nReplace them, or {REGISTER_ADVICE}")

@@ -11,9 +11,8 @@ from typing import Any
 import numpy
 import torch
 import torch_xla
-from torch import Tensor, fx
+from torch import Tensor
 from torch._functorch import config as functorch_config
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import resolve_key
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -283,7 +282,6 @@ def _shadowed_composites() -> list[OpOverload]:
     return [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in names]
 
 
-def cut_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Cut a training graph into forward and backward. A view of an xla tensor is a copy, so none is saved."""
-    with functorch_config.patch(recompute_views=True):
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+def recomputing_views() -> contextlib.AbstractContextManager[None]:
+    """A view of an xla tensor is a copy, so the backward pass should make it again, not have it saved."""
+    return functorch_config.patch(recompute_views=True)  # type: ignore[no-any-return]

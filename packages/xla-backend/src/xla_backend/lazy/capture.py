@@ -13,7 +13,8 @@ from xla_backend import _torch
 from xla_backend._torch import tree_leaves, tree_map
 from xla_backend.lazy import _torch_xla
 from xla_backend.nodes import all_nodes
-from xla_backend.pipeline import Decompositions
+from xla_backend.rewrites.cutting import cut
+from xla_backend.runtime import Decompositions
 
 aten = torch.ops.aten
 
@@ -65,7 +66,8 @@ def _cut_saving_random_results(joint: fx.GraphModule, *args: Any, **kwargs: Any)
         if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             for result in (node, *(user for user in node.users if user.target is operator.getitem)):
                 result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return _torch_xla.cut_joint_graph(joint, *args, **kwargs)
+    with _torch_xla.recomputing_views():
+        return cut(joint, *args, **kwargs)
 
 
 def _max_pool(with_indices: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, opmath, widen
-from xla_backend.lowering.products import contract
+from xla_backend.lowering.products import contract, reduce_over
 from xla_backend.lowering.shortcuts import if_finite
 from xla_backend.lowering.tiling import largest_divisor, sum_over_tiles
 
@@ -80,7 +80,8 @@ class Attention:
             return None
         query, places = self._folded(self.query), lax.iota(np.int64, self.key.shape[2])
         latest = jnp.sum(widen(query) * widen(key.row), -1, keepdims=True)
-        scores = jnp.where(places == key.position, latest, self._product(query, key.base, -1)) * self.scale
+        products = jnp.where(places == key.position, latest, self._product(query, key.base, -1))
+        scores = self.ctx.seal(products * self.scale)
         scores = scores if self.mask is None else scores + cast(self._folded(self.mask), scores.dtype)
         weights = lax.exp(scores - jnp.max(scores, -1, keepdims=True))
         is_new = places == value.position
@@ -112,7 +113,7 @@ class Attention:
         if self.ctx.on_cpu:
             # Together, or XLA would write out the masks' broadcasts, to share them between layers.
             query, mask, ceiling = lax.optimization_barrier((query, mask, ceiling))
-        scores = self._product(query, key, -1) if is_wide else self._product(query, key, -1) * self.scale
+        scores = self._product(query, key, -1) if is_wide else self.ctx.seal(self._product(query, key, -1) * self.scale)
         scores = scores if mask is None else scores + mask
         if ceiling is not None:
             return jnp.minimum(scores, ceiling)
@@ -136,9 +137,9 @@ class Attention:
         query: Array,
     ) -> list[Array]:
         scores = self._scores(query, key, mask, positions, fuses)
-        top = jnp.max(scores, -1, keepdims=True)
+        top = reduce_over(self.ctx, jnp.max, scores, [3])
         weights = lax.exp(scores - top)
-        total = jnp.sum(weights, -1, keepdims=True)
+        total = reduce_over(self.ctx, jnp.sum, weights, [3])
         output = self._product(weights, value, -2) / total
         return [output, top + lax.log(total)] if wants_log_total else [output]
 

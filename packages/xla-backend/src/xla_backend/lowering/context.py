@@ -14,6 +14,7 @@ from torch import fx
 
 from xla_backend.lowering.dtypes import JAX_DTYPES
 from xla_backend.lowering.layout import Layouts
+from xla_backend.lowering.simplifier import Seal
 from xla_backend.nodes import tensors_in
 
 
@@ -80,9 +81,12 @@ class Scope:
 
     target: Target
     random: RandomStream | None = None
+    seal: Seal = field(default_factory=Seal)
     checks: list[Array] = field(default_factory=list)
     patches: dict[int, Patch] = field(default_factory=dict)
     """By the `id` of their results, for readers that can do without a rebuilt array."""
+    constants: set[fx.Node] = field(default_factory=set)
+    """The nodes that depend on no input, whose values XLA may know."""
 
     def __post_init__(self) -> None:
         self.layouts = Layouts(is_tuned=self.target.on_cpu)
@@ -100,6 +104,7 @@ class Context:
         self.scope = scope
         self.target = scope.target
         self.layouts = scope.layouts
+        self.seal = scope.seal
 
     @functools.cached_property
     def shapes(self) -> list[tuple[int, ...]]:

@@ -22,7 +22,6 @@ from xla_backend.lowering.convolutions import (
 from xla_backend.lowering.dtypes import cast, opmath, widen
 from xla_backend.lowering.products import contract
 from xla_backend.lowering.windows import Window
-from xla_backend.lowering.winograd import gradient_tile_size, winograd_weight_gradient
 
 _MAX_PHASES = 16
 
@@ -49,11 +48,6 @@ def weight_gradient(ctx: Context, grad: Array, x: Array, window: Window, groups:
     # These products are spelled out, since JAX would transpose a bfloat16 one into a float32 one.
     if suits_patches(len(x), shape[0], window):
         return contract(ctx, _rows(grad), window.patches(x).reshape(-1, math.prod(shape[1:])), 0, 0).reshape(shape)
-    if size := gradient_tile_size(x, window):
-        grad, x = widen(grad), widen(x)
-        return winograd_weight_gradient(
-            ctx, grad, x, window, size, lambda: _by_transposing(ctx, grad, x, window, 1, shape)
-        )
     if len(window.size) < 3 and runs_fit(x, window):
         by_tap = lax.optimization_barrier(contract(ctx, _rows(grad), window.runs(x), 0, 0))
         return jnp.moveaxis(by_tap.reshape(shape[0], *window.size, -1), -1, 1)

@@ -46,12 +46,11 @@ def convolve(ctx: Context, x: Array, weight: Array, window: Window, groups: int)
         if _joined(weight, groups) == 1:
             return y
         # Zero times an infinity or a NaN would carry it into other groups.
-        return if_finite(y, y, lambda: _native(ctx, widen(x), widen(weight), window, groups))
+        return if_finite(y, y, lambda: convolve_linearly(ctx, x, weight, window, groups))
     x = ctx.layouts.fence(x)
     size, stays_half = tile_size(x, len(weight), window), x.dtype == jnp.bfloat16 and ctx.target.has_fast_bfloat16
     if size and (not stays_half or len(x) * math.prod(window.positions) >= _HALF_WINOGRAD_RATIO * len(weight)):
-        x, weight = widen(x), ctx.map(widen, weight)
-        return winograd(ctx, x, weight, window, size, lambda: _native(ctx, x, weight, window, groups))
+        return winograd(ctx, x, weight, window, size, lambda: convolve_linearly(ctx, x, weight, window, groups))
     if suits_folding(x, len(weight), window):
         return folded(lambda filters, walk: convolve_linearly(ctx, x, filters, walk, 1), x, weight, window)
     if _suits_shifts(x, weight, window):

@@ -10,6 +10,7 @@ import torch
 from jax import Array, lax
 
 from xla_backend import limits
+from xla_backend.lowering import miscompiles
 
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128 "
@@ -48,6 +49,9 @@ def cast(value: Any, dtype: np.dtype[Any]) -> Array:
         return value
     if dtype == np.bool_:
         return value != 0
+    if value.dtype == np.bool_ and is_inexact(dtype):
+        # XLA turns a product with a converted mask into a selection, which loses NaN * 0.
+        return jnp.where(value, cast(1, dtype), cast(0, dtype))
     if is_complex(value.dtype) and not is_complex(dtype):
         value = lax.real(value)
     if is_float(value.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:
@@ -57,7 +61,7 @@ def cast(value: Any, dtype: np.dtype[Any]) -> Array:
         value = lax.convert_element_type(value, np.float32)
         if dtype.itemsize == 1 and (limit := _saturation(dtype)):
             value = jnp.clip(value, -limit, limit)
-    return lax.convert_element_type(value, dtype)
+    return miscompiles.convert(value, dtype)
 
 
 @functools.cache

@@ -31,6 +31,8 @@ def refusal(node: fx.Node) -> str | None:
 
 def interpret(module: fx.GraphModule, inputs: Sequence[Any], scope: Scope) -> Any:
     def apply(node: fx.Node, operand: Callable[[fx.Node], Any]) -> Any:
+        if scope.constants.issuperset(node.all_input_nodes):
+            scope.constants.add(node)
         # Another compiler is told which line each operation came from; see `emit`.
         with contextlib.nullcontext() if scope.target.is_tuned else jax.named_scope(f"node:{node.name}"):
             return settled(scope, node, _lower(Context(node, scope), operand))

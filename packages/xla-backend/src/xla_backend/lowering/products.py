@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import opmath, widen
+from xla_backend.lowering.layout import VECTOR_LANES
+from xla_backend.lowering.miscompiles import LIBRARY_REDUCTIONS
 from xla_backend.lowering.tiling import largest_divisor
 
 _LANES = 32
@@ -92,7 +94,16 @@ def sum_over(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
     is_small = ctx.on_cpu and 0 < x.size < _SMALL and x.dtype == np.float32
     if is_small and tuple(axes) == (x.ndim - 1,) and x.shape[-1] > _LANES:
         return _row_sums(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], 1)
-    return jnp.sum(x, axes, dtype=x.dtype, keepdims=True)
+    return reduce_over(ctx, functools.partial(jnp.sum, dtype=x.dtype), x, axes)
+
+
+def reduce_over(ctx: Context, reduce: Callable[..., Array], x: Array, axes: Sequence[int]) -> Array:
+    """`reduce(x, axes)`, with the reduced dimensions kept."""
+    if ctx.on_cpu and LIBRARY_REDUCTIONS.is_present and tuple(axes) == (x.ndim - 1,) and x.size >= _SMALL:
+        # XLA's own loop along a row takes one element at a time. Slabs of the row combine a vector at a time.
+        while x.shape[-1] % VECTOR_LANES == 0 and (slabs := largest_divisor(x.shape[-1] // VECTOR_LANES, _LANES)) > 1:
+            x = lax.optimization_barrier(reduce(x.reshape(*x.shape[:-1], slabs, -1), -2))
+    return reduce(x, axes, keepdims=True)
 
 
 def _suits_the_right(left: Array, columns: int) -> bool:

@@ -1,60 +1,41 @@
-"""Keeps XLA's algebraic simplifier from changing results."""
+"""Keeps XLA from computing several of the user's operators as if they were one.
+
+Its simplifier merges neighbours by identities such as log(exp(x)) = x and x * x >= 0, and its code generator fuses a
+product into the sum that follows. Neither holds once a value is rounded, overflows or is NaN.
+"""
 
 import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import torch
-from jax import Array
-from torch import fx
+from jax import Array, lax
 
-from xla_backend.lowering.dtypes import is_float
-from xla_backend.nodes import is_view, packet_of
-
-aten = torch.ops.aten
-
-# XLA's simplifier merges each of these operators with those that feed it, by identities such as log(exp(x)) = x
-# and (x / y) / z = x / (y * z). They do not hold once a value overflows, underflows or is rounded.
-_MERGED_WITH = {
-    aten.log: (aten.exp, aten.pow, aten.sqrt, aten.rsqrt),
-    aten.sqrt: (aten.mul, aten.pow),
-    aten.rsqrt: (aten.pow, aten.reciprocal, aten.div),
-    aten.pow: (aten.exp, aten.pow, aten.mul),
-    aten.mul: (aten.exp, aten.rsqrt, aten.abs),
-    aten.div: (aten.div, aten.reciprocal, aten.exp, aten.pow, aten.rsqrt, aten.sigmoid),
-    aten.reciprocal: (aten.div, aten.reciprocal, aten.exp, aten.pow, aten.rsqrt),
-}
-# And it folds the numbers in (x + a) + b and (x * a) * b.
-_FOLDED_TOGETHER = ({aten.add, aten.sub}, {aten.mul, aten.div})
+from xla_backend.lowering.dtypes import cast, is_complex, is_float, opmath
 
 
-def would_merge(node: fx.Node) -> bool:
-    sources = [_producer(source) for source in node.all_input_nodes]
-    packet = packet_of(node)
-    if packet is aten.mul and len(sources) == 2 and packet_of(sources[0]) is not packet_of(sources[1]):
-        return False
-    if any(packet_of(source) in _MERGED_WITH.get(packet, ()) for source in sources):
-        return True
-    return len(sources) == 1 and any(
-        {packet, packet_of(sources[0])} <= group and len(sources[0].all_input_nodes) == 1 for group in _FOLDED_TOGETHER
-    )
+class Seal:
+    """Subtracts a zero that the compiler cannot see. That changes no value, but no identity reaches across it.
 
+    Unlike a barrier, it does not stop fusion. After a product it is free: the two become one fused multiply-add.
+    """
 
-def _producer(node: fx.Node) -> fx.Node:
-    while node.all_input_nodes and (is_view(node) or node.target is aten.clone.default):
-        node = node.all_input_nodes[0]
-    return node
+    def __init__(self) -> None:
+        # One for the program. Inside a small loop XLA would fold it, barrier and all.
+        self._zero: Array = lax.optimization_barrier(jnp.asarray(np.float32(0)))
 
-
-def sealed(value: Any) -> Any:
-    """The same value, in a form that the simplifier cannot see through and, unlike a barrier, fusion can."""
-    return jnp.where(value != value, np.nan, value) if isinstance(value, Array) and is_float(value.dtype) else value
+    def __call__(self, value: Any) -> Any:
+        dtype = value.dtype
+        if dtype.kind in "bu" or opmath(dtype) != dtype:  # Half precision is sealed by its rounding.
+            return value
+        if is_complex(dtype):
+            return lax.complex(self(jnp.real(value)), self(jnp.imag(value)))
+        return lax.sub(value, cast(self._zero, dtype))
 
 
 def divide(x: Array, y: Array) -> Array:
     """XLA multiplies by the rounded reciprocal of a divisor that is constant or broadcast, so make it neither."""
-    if not isinstance(x, Array) or (isinstance(y, Array) and y.size >= x.size):
+    if not isinstance(x, Array) or (is_complex(x.dtype) and isinstance(y, Array) and y.size >= x.size):
         return jnp.divide(x, y)
     is_power_of_two = not isinstance(y, Array) and is_float(y.dtype) and abs(math.frexp(y)[0]) == 0.5
     return x / (y if is_power_of_two else jnp.where(x != x, x, y))

@@ -15,7 +15,7 @@ from xla_backend.symbols import symbols_of
 
 def call(ctx: Context, subgraph: fx.GraphModule, operands: Sequence[Any]) -> tuple[Any, Array]:
     """The subgraph's results, and whether its checks passed: the caller carries that out of the branch or loop."""
-    scope = Scope(ctx.target, ctx.scope.random)
+    scope = Scope(ctx.target, ctx.scope.random, ctx.seal)
     return interpret(subgraph, operands, scope), scope.passed()
 
 

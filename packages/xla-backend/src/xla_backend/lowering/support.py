@@ -15,14 +15,16 @@ from xla_backend.geometry import Dims, listed_dims
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_float, opmath, widen
 from xla_backend.lowering.registry import Operator, Refusal, lowers
-from xla_backend.lowering.simplifier import sealed, would_merge
-from xla_backend.nodes import tensors_at
+from xla_backend.nodes import packet_of, tensors_at
 
 aten = torch.ops.aten
 prims = torch.ops.prims
 
 # An operand that the schema allows to be a tensor or a Python number.
 Operand = Any
+
+_SCALINGS = (aten.mul, aten.div, aten.true_divide, aten.floor_divide)
+_ACTIVATIONS = (aten.elu, aten.leaky_relu, aten.threshold_backward)
 
 
 def axes_of(array: Array, dims: Dims) -> tuple[int, ...]:
@@ -33,9 +35,10 @@ def count_along(array: Array, axes: Sequence[int]) -> int:
     return math.prod(array.shape[axis] for axis in axes)
 
 
-def opaque(value: Array) -> Array:
-    """Hide a constant from XLA, which would divide by multiplying with its rounded reciprocal."""
-    return value if isinstance(value, Array) else lax.optimization_barrier(jnp.asarray(value))
+def first_along(x: Array, axes: Sequence[int]) -> Array:
+    """A pivot for averaging. The mean of the differences from it is exactly zero where all values are equal."""
+    first = x[*(slice(1 if dim in axes else None) for dim in range(x.ndim))]
+    return first if x.size else jnp.sum(x, axes, keepdims=True)
 
 
 def adjoint(matrices: Array) -> Array:
@@ -68,31 +71,41 @@ def refuse_complex(node: fx.Node) -> str | None:
     return "its lowering takes real numbers only" if any(t.is_complex() for t in tensors_at(node)) else None
 
 
-def elementwise(*ops: Operator, refuse: Refusal | None = None) -> Callable[[Callable[..., Any]], None]:
+def elementwise(
+    *ops: Operator, refuse: Refusal | None = None, seals: bool = True
+) -> Callable[[Callable[..., Any]], None]:
     """Declare a function of arrays as a rule. Its positional operands arrive in the type that eager computes in."""
 
     def register(function: Callable[..., Any]) -> None:
         @lowers(*ops, refuse=refuse)
         def rule(ctx: Context, *operands: Operand, **options: Any) -> Any:
-            return compute(ctx, lambda *arrays: function(*arrays, **options), *operands)
+            return compute(ctx, lambda *arrays: function(*arrays, **options), *operands, seals=seals)
 
     return register
 
 
-def compute(ctx: Context, function: Callable[..., Any], *operands: Operand) -> Any:
-    """Apply an elementwise function as eager does: promote to the result's dtype, compute wide, round once."""
+def compute(ctx: Context, function: Callable[..., Any], *operands: Operand, seals: bool = True) -> Any:
+    """Apply an elementwise function as eager does: promote to the result's dtype, compute wide, round once.
 
-    needs_seal = would_merge(ctx.node)
+    Only a function that XLA merges with nothing, such as one that picks an operand, may do without the seal.
+    """
 
     def promoted(*values: Operand) -> Array:
-        wide = [promote(value, ctx.dtype) for value in values]
-        return cast(function(*map(sealed, wide) if needs_seal else wide), ctx.dtype)
+        result = cast(function(*(_promote(ctx, value, at) for at, value in enumerate(values))), ctx.dtype)
+        return ctx.seal(result) if seals else result  # type: ignore[no-any-return]
 
     return ctx.map(promoted, *operands)
 
 
-def promote(value: Operand, dtype: np.dtype[Any]) -> Any:
+def _promote(ctx: Context, value: Operand, position: int) -> Any:
     if value is None or isinstance(value, str):
         return value
-    # Eager keeps a number, or a 0-d tensor, at full precision beside half-precision tensors.
-    return cast(cast(value, dtype) if np.ndim(value) else value, opmath(dtype))
+    if np.ndim(value) or not _keeps_precision(ctx, position):
+        value = cast(value, ctx.dtype)
+    return cast(value, opmath(ctx.dtype))
+
+
+def _keeps_precision(ctx: Context, position: int) -> bool:
+    """Whether eager reads a number or a 0-d tensor here without rounding it to the half precision beside it."""
+    packet = packet_of(ctx.node)
+    return ctx.target.platform == "cuda" or packet in _ACTIVATIONS or (packet in _SCALINGS and position == 1)

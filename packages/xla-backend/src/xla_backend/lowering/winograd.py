@@ -11,9 +11,8 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import opmath
+from xla_backend.lowering.dtypes import opmath, widen
 from xla_backend.lowering.products import contract
-from xla_backend.lowering.shortcuts import if_finite
 from xla_backend.lowering.windows import Window
 
 # Where the polynomials are evaluated, besides infinity. Points near 1 in size lose the least precision.
@@ -24,8 +23,12 @@ _MIN_TILES = 48
 # Narrower layers gain too if there are many positions, unless one side is wide and its transform costly.
 _NARROW_CHANNELS = range(32, 128)
 _MANY_POSITIONS = 2**13
-# XLA's own kernel for the weight's gradient is slower than its convolution, so there this pays sooner.
-_MIN_GRADIENT_CHANNELS = 16
+# A tile's error is in proportion to its largest pixel, and must be small beside its smallest.
+_MAX_PIXEL_RATIO = 256
+# Weights with fewer significant bits may be integers or simple fractions, whose sums eager gives exactly.
+_MIN_WEIGHT_BITS = 11
+# Below this, in image and weight alike, no transform can overflow.
+_MAX_TOTAL = 2.0**56
 
 
 def tile_size(x: Array, outputs: int, window: Window) -> int | None:
@@ -36,10 +39,6 @@ def tile_size(x: Array, outputs: int, window: Window) -> int | None:
     return _largest_tile(x, window) if pays else None
 
 
-def gradient_tile_size(x: Array, window: Window) -> int | None:
-    return _largest_tile(x, window) if x.shape[-1] >= _MIN_GRADIENT_CHANNELS else None
-
-
 def _largest_tile(x: Array, window: Window) -> int | None:
     if (window.size, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)) or opmath(x.dtype) != np.float32:
         return None
@@ -48,7 +47,46 @@ def _largest_tile(x: Array, window: Window) -> int | None:
 
 
 def winograd(ctx: Context, x: Array, weight: Array, window: Window, size: int, directly: Callable[[], Array]) -> Array:
-    """Convolve a channels-last float32 array."""
+    """Convolve a channels-last array in float32, or call `directly` where the data make that more than rounding."""
+    bits = min(_MIN_WEIGHT_BITS, jnp.finfo(weight.dtype).nmant + 1)
+    x, weight = widen(x), ctx.map(widen, weight)
+    is_safe = _is_irregular_image(x) & _is_irregular_weight(weight, bits)
+    return lax.cond(is_safe, lambda: _by_tiles(ctx, x, weight, window, size), directly)  # type: ignore[no-any-return]
+
+
+def _is_irregular_image(x: Array) -> Array:
+    """Whether each image is finite, has no blank or faint pixel, and shows no sign of equal windows.
+
+    The error differs from place to place in a tile. It would fill a hole with noise, and break the ties of a flat
+    area or a repeating pattern.
+    """
+    norms = lax.optimization_barrier(jnp.sum(abs(x), -1))
+    least, most = jnp.min(norms, (1, 2)), jnp.max(norms, (1, 2))
+    is_even = jnp.all((least * _MAX_PIXEL_RATIO > most) & (jnp.sum(norms) < _MAX_TOTAL))
+
+    def has_runs(norms: Array) -> Array:
+        return jnp.any((norms[..., :-2] == norms[..., 1:-1]) & (norms[..., :-2] == norms[..., 2:]))
+
+    centre = norms[:, norms.shape[1] // 2, norms.shape[2] // 2, None, None]
+    repeats = jnp.sum(norms == centre) > len(x)
+    return is_even & ~(has_runs(norms) | has_runs(norms.mT) | repeats)
+
+
+def _is_irregular_weight(weight: Array, bits: int) -> Array:
+    """Whether each filter is finite, dense, of both signs and of full precision, as a learned one is.
+
+    Any other can promise something of its result: a sign, a zero, a whole number, or to ignore a neighbour.
+    """
+    filters = weight.reshape(len(weight), -1)
+    length, last_bits = filters.shape[1], (1 << 25 - bits) - 1
+    has_precision = lax.bitcast_convert_type(filters, np.int32) & last_bits != 0
+    positive, negative, precise = (jnp.sum(kind, 1, np.int32) for kind in (filters > 0, filters < 0, has_precision))
+    is_dense = positive + negative > length - length // 16
+    is_mixed = jnp.minimum(positive, negative) > length // 16
+    return jnp.all(is_dense & is_mixed & (precise > length // 16)) & (jnp.sum(abs(filters)) < _MAX_TOTAL)
+
+
+def _by_tiles(ctx: Context, x: Array, weight: Array, window: Window, size: int) -> Array:
     read, spread, gather = _transforms(size)
     span, (rows, columns), (outputs, channels) = size + 2, _tiles(window, size), weight.shape[:2]
     filters = contract(ctx, jnp.asarray(np.kron(spread, spread), x.dtype), weight.reshape(-1, 9), 1, 1)
@@ -58,24 +96,7 @@ def winograd(ctx: Context, x: Array, weight: Array, window: Window, size: int, d
     half = _mix(gather, 4, (products[:, offset] for offset in range(span)))
     half = half.reshape(span, -1, rows, columns * size, outputs)
     y = _mix(gather, 2, (half[offset] for offset in range(span))).reshape(-1, rows * size, columns * size, outputs)
-    y = y[:, : window.positions[0], : window.positions[1]]
-    # The transforms would smear an infinity or a NaN over its whole tile.
-    return if_finite(products, y, directly)
-
-
-def winograd_weight_gradient(
-    ctx: Context, grad: Array, x: Array, window: Window, size: int, directly: Callable[[], Array]
-) -> Array:
-    """The transpose of `winograd`, as a function of its weight."""
-    (read, spread, gather), counts = _transforms(size), _tiles(window, size)
-    grads, tiles = (
-        _transformed(gather.T, grad, (0, 0), counts, size),
-        _transformed(read, x, window.padding, counts, size),
-    )
-    products = lax.optimization_barrier(contract(ctx, grads, tiles, 1, 1, batch=1))
-    taps = contract(ctx, products.reshape(len(products), -1), jnp.asarray(np.kron(spread, spread), x.dtype), 0, 0)
-    taps = lax.optimization_barrier(taps).reshape(*products.shape[1:], 3, 3)
-    return if_finite(taps, taps, directly)
+    return y[:, : window.positions[0], : window.positions[1]]
 
 
 def _transformed(

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from xla_backend.limits import highest, lowest
+from xla_backend.nodes import packet_of
 from xla_backend.padding.axes import Axis
 from xla_backend.padding.masks import Editor
 from xla_backend.padding.site import Site
@@ -91,8 +92,12 @@ class _Moments:
         return edit(aten.div.Tensor, total, edit(aten.clamp.default, count, 0))
 
     def variance_and_mean(self, edit: Editor, x: fx.Node, correction: float = 0) -> tuple[fx.Node, fx.Node]:
-        mean = self.mean(edit, x)
-        centred = edit(aten.sub.Tensor, _widen(edit, x), mean)
+        # Averaged about the first element, so that equal values have exactly that mean.
+        pivot = x = _widen(edit, x)
+        for dim in self.dims:
+            pivot = edit(aten.slice.Tensor, pivot, dim, 0, 1)
+        mean = edit(aten.add.Tensor, pivot, self.mean(edit, edit(aten.sub.Tensor, x, pivot)))
+        centred = edit(aten.sub.Tensor, x, mean)
         return self.mean(edit, edit(aten.mul.Tensor, centred, centred), correction), mean
 
     def normalize(self, edit: Editor, x: fx.Node, affine_shape: Sequence[int]) -> None:
@@ -117,11 +122,14 @@ def _mean(site: Site) -> Claim:
     return _after_reduction(site)
 
 
-@pads("var.correction var_mean.correction")
+@pads("var.correction var_mean.correction std.correction std_mean.correction")
 def _variance(site: Site) -> Claim:
     def replace(edit: Editor) -> None:
         correction = 1 if edit["correction"] is None else edit["correction"]
-        edit.finish(*moments.variance_and_mean(edit, edit["self"], correction))
+        x = edit.cast(edit["self"], torch.float64) if edit.device.type == "cpu" else edit["self"]
+        variance, mean = moments.variance_and_mean(edit, x, correction)
+        is_root = packet_of(edit.node) in (aten.std, aten.std_mean)
+        edit.finish(edit(aten.sqrt.default, variance) if is_root else variance, mean)
 
     if site.crosses("self", dims := _reduced_dims(site)):
         moments = _Moments(site, site.axes("self"), dims)

@@ -16,7 +16,9 @@ from xla_backend.rewrites.updates import write_back_parts
 __all__ = ["pipeline"]
 
 
-def pipeline(device: torch.device) -> Pipeline:
+def pipeline(device: torch.device, *, holds_state: bool = False) -> Pipeline:
+    """With `holds_state`, a tensor that is updated in place may move to XLA's memory."""
     passes = (unwrap_linalg_checks, share_grouped_heads, write_back_parts)
     trace = functools.partial(trace_to_aten, partition_fn=cut_saving_channels_last)
-    return Pipeline(runtime_for(device), device, {**decompositions(), **ATTENTION_DECOMPOSITIONS}, passes, trace)
+    table = {**decompositions(), **ATTENTION_DECOMPOSITIONS}
+    return Pipeline(runtime_for(device, holds_state), device, table, passes, trace)

@@ -1,6 +1,5 @@
 """Our own XLA client for the CPU. JAX's global one is left to the user."""
 
-import ctypes
 import functools
 import os
 import platform
@@ -9,16 +8,16 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
-from unittest import mock
 
 import torch
 from xla_transfer import Target
 
 from xla_backend import _jax
-from xla_backend._torch import from_dlpack, release_idle_threads, to_dlpack
+from xla_backend._torch import from_dlpack, to_dlpack
 from xla_backend.lowering.stablehlo import NARROW_FLOATS
 from xla_backend.pjrt.device import Launcher
 from xla_backend.pjrt.heap import Reserve
+from xla_backend.pjrt.threads import on_all_cores, release_idle_threads
 from xla_backend.runtime import RunEagerly
 
 _ALIGNMENT = 64
@@ -49,9 +48,9 @@ class CpuDevice:
         return cls._instance
 
     def __init__(self) -> None:
-        self.threads = int(os.environ.get("PJRT_NPROC", torch.get_num_threads()))
-        with mock.patch.dict(os.environ, PJRT_NPROC=str(self.threads)):
-            self.handle = _jax.make_cpu_client().local_devices()[0]
+        self.threads = int(os.environ.get(_jax.THREADS_VARIABLE, torch.get_num_threads()))
+        with on_all_cores():
+            self.handle = _jax.make_cpu_client(self.threads).local_devices()[0]
         self.importer: Target[Any] = Target(
             from_dlpack=self.import_now,
             alignment=_ALIGNMENT,
@@ -63,8 +62,7 @@ class CpuDevice:
 
     def _abandon(self) -> None:
         self._forked = True
-        # Destroying the client would wait for threads that the child does not have.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.handle.client))
+        _jax.abandon_after_fork(self.handle.client)
 
     def require_usable(self) -> None:
         if self._forked:
@@ -112,11 +110,11 @@ class _Launcher:
         return results
 
     def _make_room(self) -> None:
-        # After a parallel operator torch's threads spin for several milliseconds, in case another one follows.
         release_idle_threads()
         self._reserve = Reserve.covering(self._need) or self._reserve
 
     @functools.cached_property
     def _need(self) -> int:
         memory = self._loaded.get_compiled_memory_stats()
-        return int(memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
+        # torch's copies of the results come from the same heap.
+        return int(memory.temp_size_in_bytes + 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes))

@@ -53,17 +53,24 @@ class PjrtExecutable:
         self._device.require_usable()
         for _, operand, slot in self._states:
             slot.settle(tensors[operand])
-        operands, homes = self._bind(tensors), []
-        for result, operand, slot in self._states:
-            operands[operand], home = slot.take(tensors[operand])
-            if home is not None:
-                homes.append((result, tensors[operand], home))
-        results, exporters = self._execute(operands), list(self._exporters)
-        for result, tensor, home in homes:
-            # XLA writes elsewhere if it could not have the buffer, and then the result is copied back as any other.
-            if results[result][0].block_until_ready().unsafe_buffer_pointer() == tensor.data_ptr():
-                home.append(results[result][0])
-                exporters[result] = lambda _, tensor=tensor: tensor  # type: ignore[misc]
+        operands, exporters = self._bind(tensors), list(self._exporters)
+        addresses = sorted(tensor.data_ptr() for tensor in tensors if tensor.numel())
+        homes = []
+        try:
+            for result, operand, slot in self._states:
+                operands[operand], home = slot.take(tensors[operand], addresses)
+                if home is not None:
+                    homes.append((result, tensors[operand], home))
+            results = self._execute(operands)
+            for result, tensor, home in homes:
+                # XLA writes elsewhere if it could not have the buffer, and then the result is copied back as any other.
+                if results[result][0].block_until_ready().unsafe_buffer_pointer() == tensor.data_ptr():
+                    home.arrays.append(results[result][0])
+                    exporters[result] = lambda _, tensor=tensor: tensor  # type: ignore[misc]
+        except BaseException:
+            for _, _, home in homes:
+                home.is_lost = not home.arrays
+            raise
         return self._finish(results, exporters)
 
     def _execute(self, operands: list[Any]) -> list[list[Any]]:

@@ -24,7 +24,17 @@ _libc.malloc.restype = _libc.realloc.restype = ctypes.c_void_p
 _libc.malloc.argtypes = [ctypes.c_size_t]
 _libc.realloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.free.argtypes = [ctypes.c_void_p]
-_IS_GLIBC = hasattr(_libc, "malloc_trim")
+
+
+def _malloc_is_glibcs() -> bool:
+    """A preloaded jemalloc or tcmalloc takes over `malloc`, though glibc's other functions are still there."""
+    if not hasattr(_libc, "gnu_get_libc_version"):
+        return False
+    used, glibcs = (ctypes.cast(library.malloc, ctypes.c_void_p) for library in (_libc, ctypes.CDLL("libc.so.6")))
+    return used.value == glibcs.value
+
+
+_IS_GLIBC = _malloc_is_glibcs()
 
 
 def return_free_pages() -> None:

@@ -3,9 +3,11 @@
 XLA overwrites only buffers that it owns, so such a tensor moves, once, into one that torch sees by its address.
 """
 
+import bisect
 import contextlib
 import ctypes
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,7 +24,7 @@ from xla_backend.lowering.stablehlo import layout_of
 from xla_backend.pjrt.device import Device
 
 
-class _Home:
+class Home:
     """Lives as long as the torch storage that points into it."""
 
     def __init__(self, array: Any, tensor: torch.Tensor) -> None:
@@ -30,9 +32,11 @@ class _Home:
         # Each execution uses up the array and gives a new one. If it fails in between, the memory stays all the same.
         self.arrays = [array]
         self.memory = array.unsafe_raw_buffer()
+        self.is_lost = False
+        """Whether an execution has ended, as by Ctrl-C, without giving the next array."""
 
 
-_homes: "weakref.WeakValueDictionary[int, _Home]" = weakref.WeakValueDictionary()
+_homes: "weakref.WeakValueDictionary[int, Home]" = weakref.WeakValueDictionary()
 
 
 class StateSlot:
@@ -45,16 +49,23 @@ class StateSlot:
 
     def settle(self, tensor: torch.Tensor) -> None:
         """Move the tensor to a home, if it is state and nothing could notice."""
-        if tensor.data_ptr() not in _homes and self._recurs(tensor) and layout_of(tensor) == self._layout:
-            rehome(tensor, self._copy)
-
-    def take(self, tensor: torch.Tensor) -> tuple[Any, list[Any] | None]:
-        """An array that the execution may use up and, if it is the tensor's own memory, where to put the next one."""
         home = _homes.get(tensor.data_ptr())
+        if home is None and self._recurs(tensor) and layout_of(tensor) == self._layout:
+            rehome(tensor, self._copy)
+        elif home is not None and home.is_lost and layout_of(tensor) == self._layout:
+            rehome(tensor, self._copy, is_own_memory=True)
+
+    def take(self, tensor: torch.Tensor, addresses: Sequence[int]) -> tuple[Any, Home | None]:
+        """An array that the execution may use up and, if it is the tensor's own memory, where to put the next one.
+
+        `addresses` are those of all the operands, sorted. XLA must not overwrite what it reads as another operand.
+        """
+        home = _homes.get(start := tensor.data_ptr())
+        readers = bisect.bisect_left(addresses, start + tensor.nbytes) - bisect.bisect_left(addresses, start)
         is_whole = home and home.layout == self._layout and home.strides == tensor.stride()
-        if home and is_whole and not tensor.is_neg() and not tensor.is_conj():
-            with contextlib.suppress(IndexError):  # Another thread has it, or an execution failed with it.
-                return home.arrays.pop(), home.arrays
+        if home and is_whole and readers == 1 and not tensor.is_neg() and not tensor.is_conj():
+            with contextlib.suppress(IndexError):  # Another thread has it, or it is lost.
+                return home.arrays.pop(), home
         count_copy("an input that is updated in place shares its memory", tensor.nbytes)
         # XLA copies a borrowed operand before it writes.
         return to_array(tensor.detach().permute(self._layout.order), self._device.importer).value, None
@@ -72,6 +83,6 @@ class StateSlot:
             array = jax.device_put(blank, self._device.handle, may_alias=False).block_until_ready()
         address = array.unsafe_buffer_pointer()
         window = (ctypes.c_byte * tensor.nbytes).from_address(address)
-        window.home = _homes[address] = _Home(array, tensor)  # type: ignore[attr-defined]
+        window.home = _homes[address] = Home(array, tensor)  # type: ignore[attr-defined]
         copy = torch.frombuffer(window, dtype=tensor.dtype).as_strided_(tensor.shape, tensor.stride())
         return copy.copy_(tensor.detach())

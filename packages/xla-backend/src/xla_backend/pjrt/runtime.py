@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from xla_backend import _jax
-from xla_backend.lowering import interpreter
+from xla_backend.lowering import interpreter, miscompiles
 from xla_backend.lowering.context import Target
 from xla_backend.lowering.cudnn import CudaTarget, has_attention
 from xla_backend.lowering.stablehlo import Convention, emit_stablehlo, trace_program
@@ -22,6 +22,7 @@ from xla_backend.pjrt.cuda import CudaDevice
 from xla_backend.pjrt.device import Device
 from xla_backend.pjrt.executable import PjrtExecutable
 from xla_backend.pjrt.heap import return_free_pages
+from xla_backend.pjrt.threads import on_all_cores
 from xla_backend.runtime import Executable, Program, RunEagerly
 
 log = logging.getLogger(__name__)
@@ -34,14 +35,18 @@ _MIN_BUNDLE = 8
 
 
 class PjrtRuntime:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, holds_state: bool = False) -> None:
         self._device = device
+        self._holds_state = holds_state and _jax.CAN_HOLD_MEMORY
 
     def refusal(self, node: fx.Node) -> str | None:
         return interpreter.refusal(node)
 
     def compile(self, program: Program) -> Executable:
-        loaded = _jax.compile_module(self._device.handle, self._lower(program), self._flags(program))
+        module = self._lower(program)
+        guards = miscompiles.cpu_flags(module) if self._device.handle.platform == "cpu" else {}
+        with on_all_cores():  # The first compile starts the compiler's threads.
+            loaded = _jax.compile_module(self._device.handle, module, _with_guards(self._flags(program), guards))
         # The compiler has freed a hundred MiB or more, mostly in the heaps of threads that will not use them again.
         return_free_pages()
         return self._wrap(loaded, program)
@@ -77,7 +82,7 @@ class PjrtRuntime:
         in_place = {
             result: operand
             for result, operand in program.updates.items()
-            if _jax.CAN_HOLD_MEMORY
+            if self._holds_state
             and convention.outputs[result] == convention.inputs[operand]
             and inputs[operand].nbytes >= _MIN_IN_PLACE_BYTES
             and inputs[operand].dtype not in convention.as_bytes
@@ -89,6 +94,14 @@ class PjrtRuntime:
 
     def _wrap(self, loaded: Any, program: Program) -> Executable:
         return PjrtExecutable(loaded, self._device, program, self._convention(program))
+
+
+def _with_guards(flags: dict[str, Any], guards: dict[str, Any]) -> dict[str, Any]:
+    """A guard overrides the user's flag, except that both lists of disabled passes apply."""
+    passes = "xla_disable_hlo_passes"
+    if flags.get(passes) and passes in guards:
+        guards = {**guards, passes: f"{flags[passes]},{guards[passes]}"}
+    return flags | guards
 
 
 def _bundles(program: Program, convention: Convention) -> list[list[int]]:
@@ -132,7 +145,7 @@ class CudaRuntime(PjrtRuntime):
         return {**({"xla_gpu_deterministic_ops": True} if is_deterministic else {}), **super()._flags(program)}
 
 
-def runtime_for(device: torch.device) -> PjrtRuntime:
+def runtime_for(device: torch.device, holds_state: bool) -> PjrtRuntime:
     if device.type != "cuda":
-        return PjrtRuntime(CpuDevice.get())
+        return PjrtRuntime(CpuDevice.get(), holds_state)
     return CudaRuntime(CudaDevice.get(torch.cuda.current_device() if device.index is None else device.index))

@@ -13,6 +13,9 @@ def drop_bookkeeping(module: fx.GraphModule) -> None:
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
+    # To return an updated input is to return the input, which leaves its write-back free to be scheduled.
+    for update in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        graph.output_node().replace_input_with(update, update.all_input_nodes[0])
     for node in graph.find_nodes(op="get_attr"):
         if "val" not in node.meta and isinstance(constant := getattr(module, node.target), torch.Tensor):
             node.meta["val"] = fake_mode_of(graph).from_tensor(constant, static_shapes=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from xla_backend._torch import OpOverload
-from xla_backend.pipeline import Decompositions
+from xla_backend.runtime import Decompositions
 
 aten = torch.ops.aten
 

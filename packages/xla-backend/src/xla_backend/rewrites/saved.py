@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from xla_backend._torch import cut_recomputing, fake_mode_of, tree_leaves
+from xla_backend._torch import fake_mode_of, recomputing_before_products, tree_leaves
 from xla_backend.geometry import channels_last, inverse
 from xla_backend.nodes import base_of, is_pointwise, is_view, packet_of
+from xla_backend.rewrites.cutting import cut, mark_saved
 from xla_backend.rewrites.editing import Replacement
 from xla_backend.rewrites.recomputing import expose_normalisation
 from xla_backend.symbols import is_contiguous
@@ -38,9 +39,10 @@ _KEEP_ORDER = (
 def cut_saving_channels_last(
     joint: fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """torch's cut of the joint graph. The copies that this adds cost nothing on XLA, which drops two transposes."""
+    """`cut`, and then transposes. The copies that this adds cost nothing on XLA, which drops two transposes."""
     expose_normalisation(joint)
-    forward, backward = cut_recomputing(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+    with recomputing_before_products():
+        forward, backward = cut(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
     output, mode = forward.graph.output_node(), fake_mode_of(forward.graph)
     results = tree_leaves(output.args)
     received = {(node.name, id(node.meta.get("val"))): node for node in backward.graph.find_nodes(op="placeholder")}
@@ -56,6 +58,7 @@ def cut_saving_channels_last(
             operand.meta["val"] = sent.meta["val"]
             restored = _permuted(Replacement(min(readers), mode), operand, inverse(order))
             operand.replace_all_uses_with(restored, readers.__contains__)
+    mark_saved(forward, backward, num_fwd_outputs)
     forward.recompile()
     backward.recompile()
     return forward, backward

@@ -10,34 +10,49 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
+from torch import fx
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import JAX_DTYPES, cast, is_complex, is_float, is_inexact, widen
+from xla_backend.lowering.dtypes import JAX_DTYPES, TORCH_DTYPES, cast, is_complex, is_inexact, widen
+from xla_backend.lowering.elementary import frexp
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.simplifier import divide
-from xla_backend.lowering.support import Operand, aten, compute, elementwise, opaque, prims, refuse_complex
+from xla_backend.lowering.support import Operand, aten, compute, elementwise, prims, refuse_complex
 from xla_backend.nodes import value_of
 
 
-def _scaled(value: Array, alpha: Operand) -> Array:
-    return value if not isinstance(alpha, Array) and alpha == 1 else jnp.multiply(value, cast(alpha, value.dtype))
+def _add(combine: Callable[[Array, Array], Array], ctx: Context, *operands: Operand, alpha: Operand = 1) -> Any:
+    # XLA would fold the constants of (x + a) + b, and drop the `+ 0` by which programs turn -0.0 into 0.0.
+    is_known = [not isinstance(term, fx.Node) or term in ctx.scope.constants for term in ctx.node.args[:2]]
+    x, y, alpha = (*operands, alpha)[:3]
+
+    def add(x: Array, y: Array, alpha: Array) -> Array:
+        x, y = (ctx.seal(term) if known else term for term, known in zip((x, y), is_known, strict=True))
+        return combine(x, y if not isinstance(alpha, Array) and alpha == 1 else ctx.seal(jnp.multiply(y, alpha)))
+
+    return compute(ctx, add, x, y, alpha, seals=False)
 
 
-@elementwise(aten.add.Tensor, aten.add.Scalar)
-def _add(x: Array, y: Array, scale: Operand = 1, alpha: Operand = 1) -> Array:
-    # XLA drops `+ 0`, which is how programs turn -0.0 into 0.0.
-    is_zero = not isinstance(y, Array) and is_float(y.dtype) and y == 0
-    return jnp.add(x, _scaled(_scaled(opaque(y) if is_zero else y, scale), alpha))
+lowers(aten.add.Tensor, aten.add.Scalar)(functools.partial(_add, jnp.add))
+lowers(aten.sub.Tensor, aten.sub.Scalar)(functools.partial(_add, jnp.subtract))
 
 
-elementwise(aten.sub.Tensor, aten.sub.Scalar)(lambda x, y, scale=1, alpha=1: x - _scaled(_scaled(y, scale), alpha))
-elementwise(aten.mul.Tensor, aten.mul.Scalar)(jnp.multiply)
-elementwise(aten.neg.default, aten._neg_view.default)(lax.neg)
+@lowers(aten.mul.Tensor, aten.mul.Scalar)
+def _mul(ctx: Context, *operands: Operand) -> Any:
+    def by_parts(x: Array, y: Array) -> Array:
+        """Each of the four products is rounded, so that `z * z.conj()` is real."""
+        (a, b), (c, d) = ((jnp.real(z), jnp.imag(z)) for z in (x, y))
+        return lax.complex(ctx.seal(a * c) - ctx.seal(b * d), ctx.seal(a * d) + ctx.seal(b * c))
+
+    return compute(ctx, by_parts if is_complex(ctx.dtype) else jnp.multiply, *operands)
+
+
+elementwise(aten.neg.default, aten._neg_view.default, seals=False)(lax.neg)
 elementwise(aten.reciprocal.default)(lambda x: 1 / x)
-elementwise(aten.maximum.default)(jnp.maximum)
-elementwise(aten.minimum.default)(jnp.minimum)
-elementwise(aten.fmax.default)(jnp.fmax)
-elementwise(aten.fmin.default)(jnp.fmin)
+elementwise(aten.maximum.default, seals=False)(jnp.maximum)
+elementwise(aten.minimum.default, seals=False)(jnp.minimum)
+elementwise(aten.fmax.default, seals=False)(jnp.fmax)
+elementwise(aten.fmin.default, seals=False)(jnp.fmin)
 elementwise(aten.copysign)(jnp.copysign)
 elementwise(aten.gcd.default)(jnp.gcd)
 elementwise(aten.lcm.default)(jnp.lcm)
@@ -52,7 +67,22 @@ elementwise(aten.floor.default)(jnp.floor)
 elementwise(aten.ceil.default)(jnp.ceil)
 elementwise(aten.trunc.default)(jnp.trunc)
 elementwise(aten.sign.default)(lambda x: x if x.dtype == np.bool_ else cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
-elementwise(aten.clamp)(jnp.clip)
+
+
+@lowers(aten.clamp, aten.hardtanh.default)
+def _clamp(ctx: Context, x: Array, low: Operand, high: Operand) -> Any:
+    if ctx.dtype.kind in "iu":
+        low, high = _integer_bound(ctx, "min", low), _integer_bound(ctx, "max", high)
+    return compute(ctx, jnp.clip, x, low, high, seals=False)
+
+
+def _integer_bound(ctx: Context, side: str, bound: Operand) -> Operand:
+    """What eager makes of a bound beyond the dtype's range: by its version, it wraps, saturates or raises."""
+    limits = np.iinfo(ctx.dtype)
+    if not isinstance(bound, int) or limits.min <= bound <= limits.max:
+        return bound
+    extreme = torch.tensor(getattr(limits, side), dtype=TORCH_DTYPES[ctx.dtype], device="cpu")
+    return extreme.clamp(**{side: bound}).item()
 
 
 @elementwise(aten.round.default, aten.round.decimals)
@@ -65,7 +95,7 @@ def _round(x: Array, decimals: int = 0) -> Array:
 
 @lowers(aten.abs.default)
 def _abs(ctx: Context, x: Array) -> Any:
-    return ctx.map(jnp.abs, x)
+    return ctx.map(lambda x: ctx.seal(jnp.abs(x)), x)
 
 
 @lowers(aten.angle.default)
@@ -79,12 +109,7 @@ def _angle(ctx: Context, x: Array) -> Any:
 
 @lowers(aten.frexp.Tensor)
 def _frexp(ctx: Context, x: Array) -> list[Array]:
-    """A denormal is read from its bits, since XLA may take it for zero."""
-    x = widen(x)
-    kind, bits = np.finfo(x.dtype), lax.bitcast_convert_type(abs(x), np.dtype(f"int{8 * x.itemsize}"))
-    is_denormal = (bits > 0) & (bits >> kind.nmant == 0)
-    mantissa, exponent = jnp.frexp(jnp.where(is_denormal, jnp.copysign(cast(bits, x.dtype), x), x))
-    return [mantissa, jnp.where(is_denormal, exponent + kind.minexp - kind.nmant, exponent)]
+    return list(frexp(widen(x)))
 
 
 @lowers(aten.where.self)
@@ -166,8 +191,9 @@ def _integer_power(base: Array, exponent: Array) -> Array:
 
 
 def _compare(relation: Callable[[Array, Array], Array], ctx: Context, x: Array, y: Operand) -> Any:
+    """Sealed, since XLA takes `x.abs() >= 0` to be true of NaN, and moves constants to the other side."""
     dtype = JAX_DTYPES[torch.result_type(*value_of(ctx.node.args[:2]))]
-    return ctx.map(lambda x, y: relation(widen(cast(x, dtype)), widen(cast(y, dtype))), x, y)
+    return ctx.map(lambda x, y: relation(ctx.seal(widen(cast(x, dtype))), widen(cast(y, dtype))), x, y)
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -186,7 +212,9 @@ lowers(aten.nextafter.default, refuse=refuse_complex)(
     lambda ctx, x, y: ctx.map(lambda x, y: jnp.nextafter(cast(x, ctx.dtype), cast(y, ctx.dtype)), x, y)
 )
 lowers(aten.complex.default)(functools.partial(_unpromoted, lax.complex))
-lowers(aten.polar.default)(functools.partial(_unpromoted, lambda r, t: lax.complex(r * lax.cos(t), r * lax.sin(t))))
+lowers(aten.polar.default)(
+    lambda ctx, *operands: ctx.map(lambda r, t: ctx.seal(lax.complex(r * lax.cos(t), r * lax.sin(t))), *operands)
+)
 lowers(aten._to_copy.default, prims.convert_element_type.default)(lambda ctx, x, *_: x)
 
 

@@ -71,7 +71,7 @@ def _embedding_bag(
 
     def terms(start: int = 0, step: int = 1) -> Array:
         rows = widen(take_slices(ctx, weight, 0, index[start::step]))
-        return rows if scales is None else rows * widen(scales)[start::step, None]
+        return rows if scales is None else ctx.seal(rows * widen(scales)[start::step, None])
 
     def sum_any_bags() -> Array:
         return jnp.zeros(ctx.shape, opmath(weight.dtype)).at[bags()].add(terms(), mode="drop")
@@ -85,7 +85,9 @@ def _embedding_bag(
         total = sum_any_bags()
     if mode == _MEAN:
         total /= cast(jnp.maximum(sizes[: len(total), None], 1), total.dtype)
-    return [total, _bag_of_each(index, offsets), sizes, 0]
+    # Eager counts the bags only where a gradient would need that.
+    counts = 0 if mode == _SUM else sizes
+    return [total, _bag_of_each(index, offsets), counts, counts]
 
 
 def _refuse_backward(node: fx.Node) -> str | None:

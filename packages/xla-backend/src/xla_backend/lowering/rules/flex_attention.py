@@ -57,7 +57,7 @@ def _flex_attention(
     def block(query: Array, key: Array, value: Array, *indices: Array) -> list[Array]:
         key, value = (jnp.broadcast_to(x[:, :, 0], (*query.shape[:2], *x.shape[3:])) for x in (key, value))
         indices = (*indices, lax.broadcasted_iota(np.int32, (1, 1, 1, keys), 3))
-        scores = contract(ctx, query, key, -1, -1, batch=2) * scale
+        scores = ctx.seal(contract(ctx, query, key, -1, -1, batch=2) * scale)
         scores, scores_passed = _for_each_score(ctx, score_mod, [scores, *indices], score_captures)
         seen, mask_passed = _for_each_score(ctx, block_mask[-1], indices, mask_captures)
         scores = jnp.where(seen, cast(scores, dtype), -np.inf)

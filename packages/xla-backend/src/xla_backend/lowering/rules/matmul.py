@@ -30,7 +30,7 @@ def _bmm(ctx: Context, left: Array, right: Array, *_: Any) -> Array:
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmm.dtype, aten.baddbmm.dtype)
 def _addmm(ctx: Context, bias: Array, left: Array, right: Array, *_: Any, beta: Operand, alpha: Operand) -> Any:
     def scaled(array: Array, factor: Operand) -> Array:
-        return array if factor == 1 else array * cast(factor, array.dtype)
+        return array if factor == 1 else ctx.seal(array * cast(factor, array.dtype))
 
     def add(product: Array, bias: Array) -> Array:
         # A bias with a factor of zero is not read, so its NaNs do not spread.

@@ -10,25 +10,29 @@ from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
 from xla_backend.lowering.products import sum_over
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten, count_along
+from xla_backend.lowering.support import aten, count_along, first_along
 
 
 def _mean_over(ctx: Context, axes: Sequence[int]) -> Callable[[Array], Array]:
     return lambda x: sum_over(ctx, x, axes) / count_along(x, axes)
 
 
-def _moments(ctx: Context, x: Array, average: Callable[[Array], Array]) -> tuple[Array, Array]:
+def _moments(ctx: Context, x: Array, pivot: Array, average: Callable[[Array], Array]) -> tuple[Array, Array]:
     """The mean and the biased variance, in two passes so that a large mean costs no precision."""
-    x = ctx.map(widen, x)
-    mean = average(x)
+    x, pivot = ctx.map(widen, x), widen(pivot)
+    mean = pivot + ctx.seal(average(ctx.map(jnp.subtract, x, pivot)))
     return mean, average(ctx.map(lambda x, mean: lax.square(x - mean), x, mean))
+
+
+def _moments_over(ctx: Context, x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    return _moments(ctx, x, first_along(x, axes), _mean_over(ctx, axes))
 
 
 def _normalize(ctx: Context, x: Array, mean: Array, scale: Array, weight: Array | None, bias: Array | None) -> Any:
     def apply(x: Array, mean: Array, scale: Array, weight: Array | None, bias: Array | None) -> Array:
         y = (widen(x) - mean) * scale
         y = y if weight is None else y * cast(weight, y.dtype)
-        return cast(y if bias is None else y + cast(bias, y.dtype), x.dtype)
+        return cast(ctx.seal(y) if bias is None else y + cast(bias, y.dtype), x.dtype)
 
     return ctx.map(apply, x, mean, scale, weight, bias)
 
@@ -38,7 +42,7 @@ def _layer_norm(
     ctx: Context, x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
 ) -> list[Array]:
     x = ctx.layouts.fence(x)
-    mean, variance = _moments(ctx, x, _mean_over(ctx, tuple(range(x.ndim - len(shape), x.ndim))))
+    mean, variance = _moments_over(ctx, x, tuple(range(x.ndim - len(shape), x.ndim)))
     scale = lax.rsqrt(variance + eps)
     return [_normalize(ctx, x, mean, scale, weight, bias), mean, scale]
 
@@ -62,7 +66,8 @@ def _group_norm(
         means = jnp.mean(lax.optimization_barrier(jnp.mean(values, 2)).reshape(batch, groups, -1), 2)
         return lax.optimization_barrier(jnp.repeat(means, channels // groups, 1))[..., None]  # type: ignore[no-any-return]
 
-    mean, variance = _moments(ctx, planes, group_mean)
+    pivot = jnp.repeat(first_along(planes, [2])[:, :: channels // groups], channels // groups, 1)
+    mean, variance = _moments(ctx, planes, lax.optimization_barrier(pivot), group_mean)
     scale = lax.rsqrt(variance + eps)
     y = _normalize(ctx, planes, mean, scale, _per_channel(weight, planes), _per_channel(bias, planes))
     return [ctx.layouts.reshape(y, x.shape), *(each[:, :: channels // groups] for each in (mean, scale))]
@@ -90,7 +95,7 @@ def _batch_norm(
 ) -> list[Any]:
     if training:
         x = ctx.layouts.fence(x)
-        mean, variance = _moments(ctx, x, _mean_over(ctx, _other_axes(x)))
+        mean, variance = _moments_over(ctx, x, _other_axes(x))
     else:
         mean, variance = _per_channel(running_mean, x), _per_channel(running_var, x)
     scale = lax.rsqrt(variance + eps)
@@ -137,4 +142,4 @@ def _batch_norm_backward(
         share = 1 / count_along(x, axes)
         grad = ctx.map(lambda g, n, b, w: g - b - n * w, grad, normalized, grad_bias * share, grad_weight * share)
     gain = scale if weight is None else scale * _per_channel(weight, x)
-    return [ctx.map(jnp.multiply, grad, gain), grad_weight, grad_bias]
+    return [ctx.map(lambda grad, gain: ctx.seal(grad * gain), grad, gain), grad_weight, grad_bias]

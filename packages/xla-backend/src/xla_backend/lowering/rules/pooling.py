@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,8 +14,10 @@ from jax import Array, lax
 from xla_backend.geometry import Sizes, channels_last
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_float, lowest, widen
+from xla_backend.lowering.miscompiles import after_crop
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten
+from xla_backend.lowering.simplifier import divide
+from xla_backend.lowering.support import aten, pull_back
 from xla_backend.lowering.windows import Window
 
 # Up to here a window is unrolled into shifted slices, which XLA vectorises; its own windowed reduction it does not.
@@ -105,26 +106,31 @@ def _divisors(window: Window, extent: Sizes, counts_padding: bool, override: int
     return functools.reduce(np.multiply.outer, counts)[..., None]
 
 
-def _average(ctx: Context, x: Array, window: Window, counts_padding: bool, override: int | None) -> Array:
-    x = widen(x)
+def _window_sums(ctx: Context, window: Window, x: Array) -> Array:
     if ctx.on_cpu and window.area <= _MAX_UNROLLED:
-        total = functools.reduce(operator.add, window.taps(x))
-    else:
-        size, stride = (1, *window.size, 1), (1, *window.stride, 1)
-        total = lax.reduce_window(window.pad(x, 0), cast(0, x.dtype), lax.add, size, stride, "VALID")
-    divisors = cast(_divisors(window, x.shape[1:-1], counts_padding, override), x.dtype)
-    return total / divisors if is_float(x.dtype) else lax.div(total, jnp.broadcast_to(divisors, total.shape))
+        return functools.reduce(operator.add, window.taps(x))
+    size, stride = (1, *window.size, 1), (1, *window.stride, 1)
+    return lax.reduce_window(after_crop(window.pad(x, 0)), cast(0, x.dtype), lax.add, size, stride, "VALID")  # type: ignore[no-any-return]
+
+
+def _per_element(totals: Array, window: Window, extent: Sizes, counts_padding: bool, override: int | None) -> Array:
+    divisors = cast(_divisors(window, extent, counts_padding, override), totals.dtype)
+    if not is_float(totals.dtype):
+        return lax.div(totals, jnp.broadcast_to(divisors, totals.shape))
+    return divide(totals, divisors.flat[0] if np.ptp(divisors) == 0 else jnp.asarray(divisors))
 
 
 def _avg_pool(rank: int, ctx: Context, x: Array, *args: Any) -> Array:
     window = Window.of(ctx.shape[-rank:], *args[:3])
-    return _from_channels_last(ctx, _average(ctx, _to_channels_last(ctx, x, rank), window, *args[4:]))
+    totals = _window_sums(ctx, window, widen(_to_channels_last(ctx, x, rank)))
+    return _from_channels_last(ctx, _per_element(totals, window, x.shape[-rank:], *args[4:]))
 
 
 def _avg_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
     window = Window.of(grad.shape[-rank:], *args[:3])
-    _, pull_back = jax.vjp(lambda x: _average(ctx, x, window, *args[4:]), widen(_to_channels_last(ctx, x, rank)))
-    return _from_channels_last(ctx, pull_back(widen(_to_channels_last(ctx, grad, rank)))[0])
+    shares = _per_element(widen(_to_channels_last(ctx, grad, rank)), window, x.shape[-rank:], *args[4:])
+    (spread,) = pull_back(functools.partial(_window_sums, ctx, window), shares, _to_channels_last(ctx, x, rank))
+    return _from_channels_last(ctx, spread)
 
 
 _RULES: dict[str, Callable[..., Any]] = {

@@ -92,7 +92,7 @@ def _dropout(ctx: Context, x: Array, chance: float, training: bool | None) -> li
         return unit_uniform(ctx, x.shape, np.dtype(np.float32)) >= chance
 
     kept, scale = ctx.map(draw, x), 0.0 if chance == 1 else 1 / (1 - chance)
-    return [ctx.map(lambda x, kept: widen(x) * cast(kept, opmath(x.dtype)) * scale, x, kept), kept]
+    return [ctx.map(lambda x, kept: ctx.seal(widen(x) * cast(kept, opmath(x.dtype)) * scale), x, kept), kept]
 
 
 @lowers(aten.randint.low, refuse=_refuse)

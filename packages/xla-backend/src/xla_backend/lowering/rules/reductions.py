@@ -11,11 +11,12 @@ from jax import Array, lax
 
 from xla_backend.geometry import Dims
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.dtypes import cast, is_complex, is_float, is_inexact, widen
-from xla_backend.lowering.products import sum_over
+from xla_backend.lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
+from xla_backend.lowering.elementary import exp_of_shifted
+from xla_backend.lowering.products import reduce_over, sum_over
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.simplifier import divide
-from xla_backend.lowering.support import aten, axes_of, count_along, extreme, prims, refuse_complex
+from xla_backend.lowering.support import aten, axes_of, count_along, extreme, first_along, prims, refuse_complex
 
 _MIN_TWO_PASS = 32
 _MIN_LOOPED_LENGTH = 256
@@ -37,13 +38,13 @@ def _sum(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
 @lowers(aten.mean.default, aten.mean.dim)
 def _mean(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
     total = _sum(ctx, x, dims)
-    return divide(total, cast(count_along(x, axes_of(x, dims)), total.dtype))
+    return ctx.seal(divide(total, cast(count_along(x, axes_of(x, dims)), total.dtype)))
 
 
 @lowers(aten.prod.default, aten.prod.dim_int, prims.prod.default)
 def _prod(ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
     x = _accumulated(ctx, x)
-    return jnp.prod(x, axes_of(x, dims), dtype=x.dtype)
+    return ctx.seal(jnp.prod(x, axes_of(x, dims), dtype=x.dtype))
 
 
 def _extreme(reduce: Callable[..., Array], ctx: Context, x: Array, dims: Dims = None, *_: bool) -> Array:
@@ -86,24 +87,31 @@ lowers(aten._is_all_true.default, aten.all.default, aten.all.dim, aten.all.dims)
 
 @lowers(aten.var_mean.correction)
 def _var_mean(ctx: Context, x: Array, dims: Dims, correction: float | None) -> list[Array]:
-    x, axes = widen(x), axes_of(x, dims)
-    mean = jnp.mean(x, axes, keepdims=True)
-    squares = lax.real((x - mean) * lax.conj(x - mean)) if is_complex(x.dtype) else lax.square(x - mean)
+    # Eager's CPU kernel accumulates in double precision, where the squares of large values still fit.
+    wide = np.promote_types(opmath(x.dtype), np.float64 if ctx.target.platform == "cpu" else np.float32)
+    x, axes = ctx.map(lambda x: cast(x, wide), x), axes_of(x, dims)
+    pivot = first_along(x, axes)
+    mean = pivot + ctx.seal(jnp.mean(ctx.map(jnp.subtract, x, pivot), axes, keepdims=True))
+    centred = ctx.map(jnp.subtract, x, mean)
+    squares = ctx.map(lambda x: lax.real(x * lax.conj(x)) if is_complex(wide) else lax.square(x), centred)
     freedom = max(0.0, count_along(x, axes) - (1 if correction is None else correction))
-    return [jnp.sum(squares, axes) / freedom, mean]
+    total = jnp.sum(squares, axes)
+    return [ctx.seal(divide(total, cast(freedom, total.dtype))), mean]
 
 
-@lowers(aten.var.correction)
-def _var(ctx: Context, x: Array, dims: Dims, correction: float | None) -> Array:
-    return _var_mean(ctx, x, dims, correction)[0]
+@lowers(aten.std_mean.correction)
+def _std_mean(ctx: Context, x: Array, dims: Dims, correction: float | None) -> list[Array]:
+    variance, mean = _var_mean(ctx, x, dims, correction)
+    return [ctx.seal(lax.sqrt(variance)), mean]
 
 
-lowers(prims.var.default)(lambda ctx, x, dims, correction: _var(ctx, x, dims, correction))
+lowers(aten.var.correction, prims.var.default)(lambda ctx, x, dims, correction: _var_mean(ctx, x, dims, correction)[0])
+lowers(aten.std.correction)(lambda ctx, x, dims, correction: _std_mean(ctx, x, dims, correction)[0])
 
 
 def _scan(scan: Callable[..., Array], ctx: Context, x: Array, dim: int) -> Array:
     x = _accumulated(ctx, x)
-    return scan(x, dim, dtype=x.dtype) if x.ndim else x
+    return ctx.seal(scan(x, dim, dtype=x.dtype)) if x.ndim else x
 
 
 def _running(scan: Callable[..., Array], combine: Any, ctx: Context, x: Array, dim: int) -> Array:
@@ -112,7 +120,7 @@ def _running(scan: Callable[..., Array], combine: Any, ctx: Context, x: Array, d
     def along(x: Array, axis: int) -> Array:
         lines = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
         if lines.shape[1] < _MIN_LOOPED_LENGTH or (len(lines) > 1 and lines.shape[2] < _MIN_LOOPED_WIDTH):
-            return scan(x, axis, dtype=x.dtype)
+            return ctx.seal(scan(x, axis, dtype=x.dtype))
         # As in eager, the running value has double precision.
         wide = np.promote_types(x.dtype, np.float64) if is_inexact(x.dtype) else x.dtype
         start = jnp.full(lines.shape[2], combine.identity, wide)
@@ -148,16 +156,16 @@ lowers(aten.cummax.default)(functools.partial(_running_extreme, lax.cummax))
 lowers(aten.cummin.default)(functools.partial(_running_extreme, lax.cummin))
 
 
-def _shifted(x: Array, axes: tuple[int, ...]) -> Array:
+def _shifted(ctx: Context, x: Array, axes: tuple[int, ...]) -> Array:
     # A NaN that `max` drops still reaches the whole row, through the sum.
-    return x - jnp.max(x, axes, keepdims=True)
+    return x - reduce_over(ctx, jnp.max, x, axes)
 
 
 @lowers(aten._softmax.default)
 def _softmax(ctx: Context, x: Array, dim: int, *_: Any) -> Array:
     axes = axes_of(x, dim)
-    weights = lax.exp(_shifted(widen(x), axes))
-    return weights * (1 / jnp.sum(weights, axes, keepdims=True))
+    weights = exp_of_shifted(_shifted(ctx, widen(x), axes))
+    return ctx.seal(weights * (1 / reduce_over(ctx, jnp.sum, weights, axes)))
 
 
 @lowers(aten._safe_softmax.default)
@@ -169,5 +177,5 @@ def _safe_softmax(ctx: Context, x: Array, dim: int, _dtype: Any) -> Array:
 @lowers(aten._log_softmax.default)
 def _log_softmax(ctx: Context, x: Array, dim: int, _half_to_float: bool) -> Array:
     axes = axes_of(x, dim)
-    shifted = _shifted(widen(x), axes)
-    return shifted - lax.log(jnp.sum(lax.exp(shifted), axes, keepdims=True))
+    shifted = _shifted(ctx, widen(x), axes)
+    return shifted - lax.log(reduce_over(ctx, jnp.sum, lax.exp(shifted), axes))

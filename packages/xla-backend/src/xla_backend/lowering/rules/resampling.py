@@ -16,6 +16,7 @@ from xla_backend.geometry import Sizes, per_dim
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
 from xla_backend.lowering.registry import lowers
+from xla_backend.lowering.simplifier import divide
 from xla_backend.lowering.support import aten, pull_back
 from xla_backend.nodes import tensors_in
 
@@ -46,17 +47,28 @@ def _resample(x: Array, taps: Sequence[Taps]) -> Array:
 
 
 def _adaptive_taps(length: int, count: int) -> Taps:
+    """Those that sum each window."""
     starts, ends = np.arange(count)[:, None] * length // count, -(-np.arange(1, count + 1)[:, None] * length // count)
     positions = starts + np.arange((ends - starts).max())
-    return np.minimum(positions, ends - 1), (positions < ends) / (ends - starts)
+    return np.minimum(positions, ends - 1), (positions < ends).astype(np.float64)
+
+
+def _per_element(totals: Array, taps: Sequence[Taps]) -> Array:
+    """Dividing, where weights would be rounded, so that the average of ones is one."""
+    areas = functools.reduce(np.multiply.outer, (weights.sum(1) for _, weights in taps))
+    return divide(totals, jnp.asarray(areas, totals.dtype))
 
 
 def _adaptive_average(x: Array, size: Sizes) -> Array:
-    return _resample(x, list(map(_adaptive_taps, x.shape[-len(size) :], size)))
+    taps = list(map(_adaptive_taps, x.shape[-len(size) :], size))
+    return _per_element(_resample(x, taps), taps)
 
 
 def _adaptive_average_backward(rank: int, ctx: Context, grad: Array, x: Array) -> Any:
-    return pull_back(lambda x: _adaptive_average(x, grad.shape[-rank:]), grad, x)[0] if grad.size else 0
+    if not grad.size:
+        return 0
+    taps = list(map(_adaptive_taps, x.shape[-rank:], grad.shape[-rank:]))
+    return pull_back(lambda x: _resample(x, taps), _per_element(widen(grad), taps), x)[0]
 
 
 def _largest(x: Array, windows: Sequence[Any]) -> list[Array]:

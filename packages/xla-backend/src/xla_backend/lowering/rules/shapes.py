@@ -12,8 +12,10 @@ from jax import Array, lax
 from torch import fx
 from xla_transfer import dense_order
 
+from xla_backend._torch import is_synthetic_base
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
+from xla_backend.lowering.miscompiles import after_crop, after_slice_update
 from xla_backend.lowering.registry import lowers
 from xla_backend.lowering.support import Operand, aten, prims, pull_back
 from xla_backend.nodes import arguments, is_view, tensors_at, value_of
@@ -124,7 +126,7 @@ def _constant_pad(ctx: Context, x: Array, pad: Sequence[int], value: Operand) ->
     widths += [(pad[index], pad[index + 1], 0) for index in range(len(pad) - 2, -1, -2)]
     order = ctx.layouts.order(x)
     padded = lax.pad(ctx.layouts.permute(x, order), cast(value, x.dtype), [widths[dim] for dim in order])
-    return ctx.layouts.restore(padded, order)
+    return ctx.layouts.restore(after_crop(padded) if min(pad, default=0) < 0 else padded, order)
 
 
 def _pad_edges(mode: str, ctx: Context, x: Array, pad: Sequence[int]) -> Array:
@@ -195,14 +197,15 @@ def _slice_scatter(
     dim, length, source = dim % x.ndim, x.shape[dim], cast(source, x.dtype)
     start = slice(start, end).indices(length)[0]
     if step == 1:
-        return lax.dynamic_update_slice_in_dim(x, source, start, dim)
+        return after_slice_update(lax.dynamic_update_slice_in_dim(x, source, start, dim))
     written = _spread(jnp.ones(source.shape, np.bool_), False, dim, length, start, step)
     return jnp.where(written, _spread(source, 0, dim, length, start, step), x)
 
 
 @lowers(aten.select_scatter.default)
 def _select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: int) -> Any:
-    return lax.dynamic_update_index_in_dim(x, cast(source, x.dtype), index % x.shape[dim], dim % x.ndim)
+    written = lax.dynamic_update_index_in_dim(x, cast(source, x.dtype), index % x.shape[dim], dim % x.ndim)
+    return after_slice_update(written)
 
 
 @lowers(aten.diagonal_scatter.default)
@@ -229,7 +232,9 @@ def _refuse_unknown_storage(node: fx.Node) -> str | None:
     size, stride = value_of(given["size"]), value_of(given["stride"])
     if free_symbols(*base.shape, *base.stride(), base.storage_offset(), *size, *stride, offset):
         return "it addresses a storage whose layout changes between calls"
-    is_fresh = given["self"].op != "placeholder" and not is_view(given["self"]) and not base.storage_offset()
+    # Any other input may start elsewhere in its storage on the next call.
+    is_whole = is_synthetic_base(given["self"]) or (given["self"].op != "placeholder" and not is_view(given["self"]))
+    is_fresh = is_whole and not base.storage_offset()
     reach = (offset or 0) + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
     if (offset is None or is_fresh) and dense_order(base.shape, base.stride()) is not None and reach < base.numel():
         return None
