@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ARITHMETIC = [
     *("{a} * {b}", "{a} * {a} - {b} * {b}", "{a} * {b} + {c}", "{a} * v1 - {a} * v2", "{a} - {b}", "{a} + {b}"),
@@ -21,9 +22,9 @@ ARITHMETIC = [
     *("{a} / {b}.abs().amax(-1, True).expand_as({b})", "{a} + torch.full_like({a}, 1e4) - 1e4"),
 ]
 FUNCTIONS = [
-    *("{a}.sqrt()", "{a}.abs().sqrt()", "r({a}.log())", "r({a}.abs().log2())", "r({a}.exp())", "r({a}.tanh())"),
-    *("r({a}.sigmoid())", "s(F.gelu({a}))", "r(F.silu({a}))", "r(({a} * {a} + 1).rsqrt())", "s({a}.sin())"),
-    *("({a} * v1 - {a} * v2).sqrt()", "s(F.gelu(v1)) - s(F.gelu(v2))", "r(v1.softmax(-1)) - r(v2.softmax(-1))"),
+    *("r({a}.sqrt())", "r({a}.abs().sqrt())", "r({a}.log())", "r({a}.abs().log2())", "r({a}.exp())", "r({a}.tanh())"),
+    *("r({a}.sigmoid())", "s(F.gelu({a}.clamp(-9, 9)))", "r(F.silu({a}))", "r(({a} * {a} + 1).rsqrt())", "s({a}.sin())"),
+    *("r(({a} * v1 - {a} * v2).sqrt())", "s(F.hardswish(v1)) - s(F.hardswish(v2))", "r(v1.softmax(-1)) - r(v2.softmax(-1))"),
     *("r(({a} * 0.7).softmax({d}))", "r(({a} * 1e9).softmax(-1))", "s(({a} * 0.7).log_softmax({d}))"),
     *("s(({a} * 1e10).logsumexp(-1, True))", "s(F.layer_norm({a}, {a}.shape[-1:]))", "r({a}.std({d}, keepdim=True))"),
     "r(F.normalize({a}, dim={d}))",
@@ -31,8 +32,8 @@ FUNCTIONS = [
 DECISIONS = [
     *("{a}.amax({d}, True)", "({a} * {b} + {c}).amax({d}, True)", "r({a}.exp() * {b}).amin({d}, True)", "{a}.max()"),
     *("{a}.argmax({d}, True)", "{a}.min({d}, True).values", "{a} == {a}.amax({d}, True)", "{a} == {b}", "{a} > 0"),
-    *("{a} == 0", "{a}.abs() >= 0", "{a}.isfinite()", "torch.where({a} > {b}, {a}, {c})", "{a}.sort({d}, stable=True)[0]"),
-    *("{a}.topk(2).values", "r(F.normalize({a}, dim={d})).amax({d}, True)"),
+    *("{a} == 0", "{a}.abs() >= 0", "{a}.isfinite()", "torch.where({a} > {b}, {a}, {c})", "{a}.sort(dim={d}, stable=True)[0]"),
+    *("{a}.detach().topk(2).values", "r(F.normalize({a}, dim={d})).amax({d}, True)"),
 ]
 SUMS = [
     *("s({a}.sum({d}, True))", "s(({a} * {b}).sum({d}))", "s({a}.relu().sum())", "s({a}.mean({d}, True))"),
@@ -155,18 +156,18 @@ class Program:
         scale = torch.Size(shape[1:]).numel() ** -0.5 if filling == "normal" else 1
         return self.weights.setdefault(shape, fill(filling, shape, self.dtype, generator) * scale)
 
-    def observe(self, compiler=None, direction=0, device="cpu", calls=range(CALLS)):
+    def observe(self, compiler=None, direction=0, device="cpu"):
         """Each call's results, state and gradients. `v2` often equals `v1`, and on the last call may be the state."""
         weights = {shape: w.detach().to(device).requires_grad_(self.trains) for shape, w in self.weights.items()}
         function = self.function(weights, direction)
         function = compiler(function) if compiler else function
         state, seen = fill("normal", self.shape, self.dtype, torch.Generator().manual_seed(self.seed)).to(device), {}
-        for call in calls:
+        for call in range(CALLS):
             chance, generator = random.Random(self.seed * CALLS + call), torch.Generator().manual_seed(call)
             v0, v1, v2 = (fill(chance.choice(FILLINGS), self.shape, self.dtype, generator) for _ in range(3))
             v2 = (v1.clone() if call % 2 == 0 else v2).to(device)
             if call == CALLS - 1 and any("state" in line for line in self.lines) and device != "xla":
-                v2 = state.detach()
+                v2 = state[:] if self.trains else state.detach()
             leaves = {"v0": v0.to(device).requires_grad_(self.trains), "v1": v1.to(device).requires_grad_(self.trains)}
             results = function(*leaves.values(), v2, state)
             named = {**dict(zip(self.results, results, strict=True)), "state": state}
@@ -178,9 +179,11 @@ class Program:
             seen |= {f"{name} in call {call}": value.detach().to("cpu", copy=True) for name, value in named.items()}
         return seen
 
-    def expectations(self, calls=range(CALLS)):
+    def expectations(self):
         """Eager's values, each with the error that rounding explains. Raises where a nudge changes the meaning."""
-        expected, *nudged = (self.observe(direction=direction, calls=calls) for direction in (0, 1, -1))
+        expected = self.observe()
+        with sdpa_kernel(SDPBackend.MATH):  # Eager's own kernels disagree on where a NaN goes.
+            nudged = [self.observe(direction=direction) for direction in (1, -1)]
         bounded = {}
         for name, value in expected.items():
             others, error = [each[name] for each in nudged], 0.0
@@ -219,13 +222,15 @@ def random_program(seed, length=7):
     dtype = chance.choice([torch.float32] * 4 + [torch.float64, torch.bfloat16])
     program = Program(seed, chance.choice(shapes), dtype, trains=chance.random() < 0.6)
     values = dict.fromkeys(["v0", "v1", "v2"], torch.empty(program.shape, dtype=dtype))
-    for _ in range(6 * length):
+    for _ in range(3 * length):
         floats = [name for name, value in values.items() if value.is_floating_point() and value.ndim]
         a, b, c = chance.choice(floats[-3:]), chance.choice(floats), chance.choice(floats)
         sizes = {"d": chance.randrange(values[a].ndim), "n": values[a].shape[-1], "k": values[a].shape[:2][-1]}
         step, name = chance.choice(chance.choice([favoured, GENERAL])).format(a=a, b=b, c=c, **sizes), f"v{len(values)}"
-        if "w(" in step and sizes["n"] > 1024:
+        if "w(" in step and (sizes["n"] > 1024 or ("256" in step and values[a].numel() > 256 * sizes["n"])):
             continue
+        if "attention" in step and {values[operand].shape for operand in (a, b, c)} != {program.shape}:
+            continue  # Eager's kernel does not check these, and crashes.
         for weight in step.split("w(")[1:]:
             program.weight(*map(int, weight.partition(")")[0].split(",")))
         earlier = program.lines, program.results

@@ -143,6 +143,17 @@ def test_state_may_come_as_another_argument_too_on_a_later_call(compiler, alias,
     assert xla_backend.stats().executions == 6
 
 
+def test_aliases_that_torch_cannot_trace_run_in_eager():
+    def step(x, state, other):
+        state.add_(1)
+        return x * (other * 2)
+
+    compiled, x, state = torch.compile(step, backend="xla"), torch.ones(3, requires_grad=True), torch.zeros(3)
+    compiled(x, state, torch.ones(3))
+    assert [compiled(x, state, state.detach())[0] for _ in range(2)] == [4, 6]
+    assert (xla_backend.stats().executions, xla_backend.stats().eager_runs) == (1, 2)
+
+
 @in_place
 def test_state_is_not_overwritten_while_it_is_read_through_another_storage():
     def step(w, g):

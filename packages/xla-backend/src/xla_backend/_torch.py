@@ -11,6 +11,7 @@ from torch import fx
 from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException as TracingError
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, ViewBaseAOTInput
 from torch._functorch.compile_utils import fx_graph_cse
@@ -30,6 +31,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "TracingError",
     "core_aten_decompositions",
     "get_decompositions",
     "tree_leaves",

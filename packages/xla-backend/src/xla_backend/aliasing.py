@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from xla_backend._torch import generated_forward, storage_identity
+from xla_backend._torch import TracingError, generated_forward, storage_identity
+from xla_backend.counters import live
+from xla_backend.errors import FallbackError
 
 _MAX_PATTERNS = 8
 
@@ -21,7 +23,8 @@ def retracing_for_aliases(
     compiled: Callable[..., Any],
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
-    compile_again: Callable[[Callable[..., Any]], Callable[..., Any]],
+    backend: Callable[..., Any],
+    strict: bool,
 ) -> Callable[..., Any]:
     positions = [at for at, value in enumerate(example_inputs) if _has_own_storage(value)]
     if len(positions) < 2:
@@ -35,18 +38,38 @@ def retracing_for_aliases(
         first: dict[int, int] = {}
         return tuple(first.setdefault(storage, at) for at, storage in enumerate(storages))
 
-    @functools.lru_cache(_MAX_PATTERNS)
-    def retraced(_pattern: tuple[int, ...]) -> Callable[..., Any]:
-        # Dynamo keeps its graphs by code object, so each pattern gets a new one.
-        return compile_again(generated_forward(copy.copy(module)))
-
     traced = pattern_of(example_inputs)
+    retraced = functools.lru_cache(_MAX_PATTERNS)(lambda _pattern: _Retraced(module, backend, strict))
 
     def run(*inputs: Any) -> Any:
         pattern = pattern_of(inputs)
         return compiled(*inputs) if pattern == traced else retraced(pattern)(*inputs)
 
     return run
+
+
+class _Retraced:
+    """AOTAutograd refuses some aliases, such as a detached one in training. Then the graph runs in eager."""
+
+    def __init__(self, module: fx.GraphModule, backend: Callable[..., Any], strict: bool) -> None:
+        # A copy, since Dynamo keeps its graphs by code object.
+        self._forward = generated_forward(copy.copy(module))
+        self._compiled: Callable[..., Any] | None = torch.compile(self._forward, backend=backend, fullgraph=True)
+        self._strict = strict
+
+    def __call__(self, *inputs: Any) -> Any:
+        try:
+            if self._compiled:
+                return self._compiled(*inputs)
+        except TracingError as error:
+            if self._strict:
+                raise FallbackError(
+                    "These inputs share memory in a way that torch cannot trace, and one is updated in place. "
+                    "Clone one of them, or turn off strict to run this call in eager."
+                ) from error
+            self._compiled = None
+        live.eager_runs += 1
+        return self._forward(*inputs)
 
 
 def _has_own_storage(value: Any) -> bool:

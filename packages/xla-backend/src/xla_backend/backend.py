@@ -80,8 +80,8 @@ def _backend(pipeline_for: Callable[[torch.device, Options], Pipeline]) -> Backe
         compiled = pipeline.trace(module, example_inputs, lambda graph: compile_graph(graph, pipeline, parsed), table)
         if not traced_graph_updates_inputs():
             return compiled
-        compile_again = functools.partial(torch.compile, backend=functools.partial(xla, options=options, mode=mode))
-        return retracing_for_aliases(compiled, module, example_inputs, compile_again)
+        itself = functools.partial(xla, options=options, mode=mode)
+        return retracing_for_aliases(compiled, module, example_inputs, itself, parsed.strict)
 
     return xla
 
