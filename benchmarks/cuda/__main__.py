@@ -30,8 +30,8 @@ def compared(outcome: Outcome, answer: Any, expected: Any) -> Outcome:
 def hand_over(device: str, size: int) -> tuple[float, float]:
     """Seconds for a tensor of this many bytes to reach XLA and come back: by DLPack, and through the host."""
     import jax
-    from xla_backend.pjrt.cpu import CpuDevice
-    from xla_backend.pjrt.cuda import CudaDevice
+    from xla_backend.runtimes.pjrt.cpu import CpuDevice
+    from xla_backend.runtimes.pjrt.cuda import CudaDevice
 
     xla = CudaDevice.get(torch.cuda.current_device()) if device == "cuda" else CpuDevice.get()
     tensor, wait = torch.zeros(size // 4, device=device), waiter(device)

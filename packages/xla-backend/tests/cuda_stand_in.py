@@ -9,14 +9,15 @@ import jax
 import torch
 import xla_backend
 from torch.fx.experimental.proxy_tensor import make_fx
-from xla_backend import _jax, pjrt
-from xla_backend._torch import static_fake_mode
-from xla_backend.lowering.stablehlo import Convention, emit_stablehlo, trace_program
+from xla_backend._compat import _jax
+from xla_backend._compat._torch import static_fake_mode
+from xla_backend.compiler.planning import plan_graph
+from xla_backend.lowering.program import Convention, emit_stablehlo, trace_program
 from xla_backend.options import Options
-from xla_backend.pjrt import cuda
-from xla_backend.pjrt.cpu import CpuDevice
-from xla_backend.pjrt.runtime import CudaRuntime
-from xla_backend.planning import plan_graph
+from xla_backend.runtimes import pjrt
+from xla_backend.runtimes.pjrt import cuda
+from xla_backend.runtimes.pjrt.cpu import CpuDevice
+from xla_backend.runtimes.pjrt.pjrt_runtime import CudaRuntime
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 READY = 77

@@ -23,8 +23,18 @@ ARITHMETIC = [
 ]
 FUNCTIONS = [
     *("r({a}.sqrt())", "r({a}.abs().sqrt())", "r({a}.log())", "r({a}.abs().log2())", "r({a}.exp())", "r({a}.tanh())"),
-    *("r({a}.sigmoid())", "s(F.gelu({a}.clamp(-9, 9)))", "r(F.silu({a}))", "r(({a} * {a} + 1).rsqrt())", "s({a}.sin())"),
-    *("r(({a} * v1 - {a} * v2).sqrt())", "s(F.hardswish(v1)) - s(F.hardswish(v2))", "r(v1.softmax(-1)) - r(v2.softmax(-1))"),
+    *(
+        "r({a}.sigmoid())",
+        "s(F.gelu({a}.clamp(-9, 9)))",
+        "r(F.silu({a}))",
+        "r(({a} * {a} + 1).rsqrt())",
+        "s({a}.sin())",
+    ),
+    *(
+        "r(({a} * v1 - {a} * v2).sqrt())",
+        "s(F.hardswish(v1)) - s(F.hardswish(v2))",
+        "r(v1.softmax(-1)) - r(v2.softmax(-1))",
+    ),
     *("r(({a} * 0.7).softmax({d}))", "r(({a} * 1e9).softmax(-1))", "s(({a} * 0.7).log_softmax({d}))"),
     *("s(({a} * 1e10).logsumexp(-1, True))", "s(F.layer_norm({a}, {a}.shape[-1:]))", "r({a}.std({d}, keepdim=True))"),
     "r(F.normalize({a}, dim={d}))",
@@ -32,7 +42,13 @@ FUNCTIONS = [
 DECISIONS = [
     *("{a}.amax({d}, True)", "({a} * {b} + {c}).amax({d}, True)", "r({a}.exp() * {b}).amin({d}, True)", "{a}.max()"),
     *("{a}.argmax({d}, True)", "{a}.min({d}, True).values", "{a} == {a}.amax({d}, True)", "{a} == {b}", "{a} > 0"),
-    *("{a} == 0", "{a}.abs() >= 0", "{a}.isfinite()", "torch.where({a} > {b}, {a}, {c})", "{a}.sort(dim={d}, stable=True)[0]"),
+    *(
+        "{a} == 0",
+        "{a}.abs() >= 0",
+        "{a}.isfinite()",
+        "torch.where({a} > {b}, {a}, {c})",
+        "{a}.sort(dim={d}, stable=True)[0]",
+    ),
     *("{a}.detach().topk(2).values", "r(F.normalize({a}, dim={d})).amax({d}, True)"),
 ]
 SUMS = [
@@ -47,7 +63,11 @@ MOVES = [
 ]
 PRODUCTS = [
     *("s({a} @ w({n}, {n}))", "s(F.linear({a}, w({n}, {n}), w({n})))", "s(F.linear({a}, w(256, {n})))"),
-    *("s(s(w({n}, {n}) @ {a}.mT).square().sum(-2))", "s({a}[..., :1] @ w(1, {n}))", "s(shifted({a} + 1) @ w({n}, {n}))"),
+    *(
+        "s(s(w({n}, {n}) @ {a}.mT).square().sum(-2))",
+        "s({a}[..., :1] @ w(1, {n}))",
+        "s(shifted({a} + 1) @ w({n}, {n}))",
+    ),
 ]
 STATE = [
     *("{a} * (state * 0.1)", "s({a} @ (state * 0.1).mT)", "s(v2 @ v2.mT)", "{a} * (state + 1)", "{a} * v2.abs()"),
@@ -115,8 +135,8 @@ class Nudge(torch.autograd.Function):
         if is_sum:  # A sum of small integers is exact in any order.
             is_exact = (wide == 0) | ((wide == wide.round()) | ~wide.isfinite()).all() & (size < 256)
             size = torch.where(is_exact, 0, size + size.nan_to_num(0, 0).square().mean().sqrt())
-        roundings = 1 if x.itemsize == 2 else 8
-        step = direction * roundings * torch.finfo(x.dtype).eps * size * (wide * 1e9).sin().sign()
+        roundings, wave = {2: 1, 4: 8, 8: 64}[x.itemsize], (wide * 1e9).sin()
+        step = direction * roundings * torch.finfo(x.dtype).eps * size * (wave.sign() + wave / 2)
         return (wide + step.nan_to_num(0, 0, 0)).to(x.dtype)
 
     @staticmethod
@@ -190,7 +210,8 @@ class Program:
             if value.is_floating_point():
                 scale, eps = float(_finite(value).abs().max()), torch.finfo(value.dtype).eps
                 error = max(float(_finite(other.double() - value.double()).abs().max()) for other in others)
-                assert error <= scale * max(1e-3, 8 * eps) and scale < 1e15, "ill-conditioned"
+                assert error <= scale * max(1e-3, 8 * eps), "ill-conditioned"
+                assert scale < 1e15, "a square would be near overflow"
                 # Even an exact step's gradient adds several terms, in any order.
                 error = 4 * error + (16 * eps * max(scale, 1) if "gradient" in name else 0)
             for other in others:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import transformers
 import xla_backend
 from xla_backend import shapes
-from xla_backend.padding import fitting
-from xla_backend.stage import _stages
+from xla_backend.execution.stage import _stages
+from xla_backend.padding import padded_call
 
 BUCKETS = [5, 24]
 WIDTH = 6
@@ -23,13 +23,13 @@ def hostile_padding(monkeypatch):
         worst = torch.nan if like.is_floating_point() else True if like.dtype == torch.bool else 10**9
         return like.new_empty_strided(frame.shape, frame.strides).fill_(worst)
 
-    monkeypatch.setattr(fitting, "blank", blank)
+    monkeypatch.setattr(padded_call, "blank", blank)
 
 
 @pytest.fixture(autouse=True)
 def no_exact_shapes(monkeypatch):
     """Spares the compiles that tell nothing about padding: the first shape runs in eager, the others in buckets."""
-    monkeypatch.setattr(xla_backend.stage, "FirstFew", lambda: closed(shapes.FirstFew()))
+    monkeypatch.setattr(xla_backend.execution.stage, "FirstFew", lambda: closed(shapes.FirstFew()))
 
 
 def closed(first_few):

@@ -95,7 +95,7 @@ def test_jaxs_global_backends_are_not_started():
 
 
 def test_a_missing_plugin_is_an_error():
-    code = "from xla_backend import _jax; _jax.make_cuda_client = lambda: None; step(torch.ones(4).cuda())"
+    code = "from xla_backend._compat import _jax; _jax.make_cuda_client = lambda: None; step(torch.ones(4).cuda())"
     assert 'pip install "jax[cuda' in run_script(PRELUDE, code, succeeds=False).stderr
 
 
@@ -179,7 +179,7 @@ def test_a_cuda_graph_can_capture_a_compiled_function():
 def test_the_card_is_reserved_only_if_the_user_asks(is_asked_for):
     code = """
 step(torch.ones(4).cuda())
-from xla_backend.pjrt.cuda import CudaDevice
+from xla_backend.runtimes.pjrt.cuda import CudaDevice
 print(CudaDevice.get(0).handle.memory_stats()["pool_bytes"] / torch.cuda.mem_get_info()[1])"""
     asked = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_CLIENT_MEM_FRACTION": "0.1"}
     result = run_script(PRELUDE, code, **asked if is_asked_for else {})

@@ -13,11 +13,12 @@ import xla_backend
 from cuda_stand_in import GPU, READY, Card, Stream, fake_program, stablehlo
 from jaxlib import xla_client
 from torch._subclasses import FakeTensorMode
-from xla_backend import _jax, pjrt
+from xla_backend._compat import _jax
 from xla_backend.backend import accelerator_of
-from xla_backend.lowering.cudnn import CudaTarget
-from xla_backend.pjrt import cuda
-from xla_backend.pjrt.runtime import CudaRuntime
+from xla_backend.lowering.target import CudaTarget
+from xla_backend.runtimes import pjrt
+from xla_backend.runtimes.pjrt import cuda
+from xla_backend.runtimes.pjrt.pjrt_runtime import CudaRuntime
 
 
 def add(x, y):

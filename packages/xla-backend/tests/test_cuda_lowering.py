@@ -1,7 +1,7 @@
 """How operators are lowered for a GPU, checked without one."""
 
-import re
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ import torch.nn.functional as F
 import xla_backend
 from cuda_stand_in import CPU, GPU, fake_graph, fake_program, stablehlo
 from xla_backend.lowering import cudnn
-from xla_backend.lowering.cudnn import CudaTarget, supports_fused_attention
+from xla_backend.lowering.kernels.cudnn import supports_fused_attention
+from xla_backend.lowering.target import CudaTarget
 from xla_fallback import Dispatcher
 
 aten = torch.ops.aten
@@ -70,8 +71,8 @@ KERNELS = {
 )
 def test_cudnn_attention_is_used_where_it_applies(query, key, dtype, is_fused):
     def forward_and_backward(q, k):
-        output, log_total, *sizes, seed, offset, _ = aten._scaled_dot_product_flash_attention(q, k, k)
-        args = (output, q, k, k, output, log_total, *sizes, 0.0, False, seed, offset)
+        output, logsumexp, *sizes, seed, offset, _ = aten._scaled_dot_product_flash_attention(q, k, k)
+        args = (output, q, k, k, output, logsumexp, *sizes, 0.0, False, seed, offset)
         return aten._scaled_dot_product_flash_attention_backward(*args)[0]
 
     text = stablehlo(fake_program(forward_and_backward, query, key, dtype=dtype), CudaTarget.current(True))
@@ -156,7 +157,7 @@ def test_dropout_uses_one_mask_for_both_passes_wherever_each_runs(card, kernel, 
     assert (stats.executions + stats.eager_runs, stats.eager_runs, stats.fallback_ops) == (2, bool(eager_pass), {})
 
 
-def cudnn_in_jax(operands, bias, saved, *, scale, causal, layout, wants_log_total):
+def cudnn_in_jax(operands, bias, saved, *, scale, causal, layout, wants_logsumexp):
     """The contract of cuDNN's kernel, which takes no infinite bias."""
 
     def attend(query, key, value):
@@ -166,12 +167,12 @@ def cudnn_in_jax(operands, bias, saved, *, scale, causal, layout, wants_log_tota
         output = jnp.einsum(f"BNTS,{layout.replace('T', 'S')}->{layout}", jax.nn.softmax(scores), value)
         return output, jax.nn.logsumexp(scores, -1)
 
-    (output, log_total), pull_back = jax.vjp(attend, *(x.astype("float32") for x in operands))
+    (output, logsumexp), pull_back = jax.vjp(attend, *(x.astype("float32") for x in operands))
     if saved:
         # Zero, unless the saved arrays are not the forward pass's.
-        error = abs(saved[0] - log_total).max() + abs(saved[1] - output).max()
-        return [x + error for x in pull_back((saved[2].astype("float32"), jnp.zeros_like(log_total)))]
-    return [output, log_total][: 1 + wants_log_total]
+        error = abs(saved[0] - logsumexp).max() + abs(saved[1] - output).max()
+        return [x + error for x in pull_back((saved[2].astype("float32"), jnp.zeros_like(logsumexp)))]
+    return [output, logsumexp][: 1 + wants_logsumexp]
 
 
 @pytest.mark.parametrize("heads_inside", [True, False])

@@ -13,9 +13,9 @@ from helpers import run_script
 from xla_backend import disk
 from xla_backend.lowering import registry
 from xla_backend.options import Options
-from xla_backend.pjrt import runtime as pjrt_runtime
-from xla_backend.pjrt.cpu import CpuDevice
-from xla_backend.pjrt.runtime import PjrtRuntime
+from xla_backend.runtimes.pjrt import runtime as pjrt_runtime
+from xla_backend.runtimes.pjrt.cpu import CpuDevice
+from xla_backend.runtimes.pjrt.pjrt_runtime import PjrtRuntime
 from xla_backend.testing import assert_matches_eager
 
 X, Y = torch.randn(2, 4, 4)
@@ -177,7 +177,7 @@ def test_it_is_on_by_default(monkeypatch):
 
 # Forked once the imports and Dynamo's set-up are done, and before XLA has any threads.
 EIGHT_PROCESSES = """
-import multiprocessing, torch, xla_backend, xla_backend.pjrt
+import multiprocessing, torch, xla_backend, xla_backend.runtimes.pjrt
 
 torch.compile(torch.cos, backend="aot_eager")(torch.ones(1))
 fork = multiprocessing.get_context("fork")

@@ -33,7 +33,7 @@ def test_an_evicted_graph_is_compiled_again_and_no_other_runtime_is_loaded():
         for function, compiled in [(function, strictly(function, dynamic=True)) for function in functions] * 2:
             assert_close(compiled(x.to("xla")).cpu(), function(x))
         print(xla_backend.stats().compiles, count("CompileTime"))
-        print(*{"jax", "jaxlib", "xla_backend.lowering.rules"} & set(sys.modules))
+        print(*sys.modules["jax"]._src.xla_bridge._backends, *{"xla_backend.runtimes.pjrt"} & set(sys.modules))
         print(*(name for name in metrics.counter_names() if name.startswith("Dynamo")))
     """
     assert output_of(script, XLA_COMPILATION_CACHE_SIZE="1") == ["4", "4"]

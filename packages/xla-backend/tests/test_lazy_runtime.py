@@ -27,6 +27,17 @@ def on_xla(*shape):
     return torch.randn(shape).to("xla")
 
 
+OFFSET = {}
+
+
+def falls_back(x):
+    """The identity, by an operator that has no lowering."""
+    return torch.special.chebyshev_polynomial_t(x, 1)
+
+
+FALLBACK = "aten.special_chebyshev_polynomial_t.n_scalar"
+
+
 @pytest.fixture(autouse=True)
 def quiet_device():
     torch_xla.sync(wait=True)
@@ -55,7 +66,7 @@ def test_leaves_pending_work_and_counters_alone():
     torch_xla._XLAC._xla_increment_counter("Mine", 7)
     earlier = x * 3
     x += 1
-    result = torch.compile(lambda x: x.median() + x, backend="xla")(x)
+    result = torch.compile(lambda x: falls_back(x) + x, backend="xla")(x)
     assert is_pending(earlier)
     assert metrics.counter_value("Mine") == 7
     assert (earlier.tolist(), result.tolist()) == ([3] * 3, [4] * 3)
@@ -84,25 +95,22 @@ def test_a_training_step_executes_one_graph_each_way():
 
 
 def test_probing_costs_no_compile_and_no_execution():
-    compiled = torch.compile(lambda x: (x.cosh() * 11).median().tan(), backend="xla")
+    compiled = torch.compile(lambda x: falls_back(x.cosh() * 11).tan(), backend="xla")
     for _ in range(3):
         compiled(on_xla(11))
-    assert xla_backend.stats().fallback_ops == {"aten.median.default": 3}
+    assert xla_backend.stats().fallback_ops == {FALLBACK: 3}
     assert (count("CompileTime"), count("ExecuteTime")) == (2, 6)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_fallback_inside_a_kernel_is_never_baked_in(dynamic):
+def test_a_fallback_is_never_baked_in(dynamic):
     def function(x):
-        return F.adaptive_max_pool2d(x * 2, 2) + x.median()
+        return falls_back(x * 2) + x
 
     calls = [[torch.randn(2, size, 3)] for size in (5, 5, 7)]
     stats = assert_matches_eager(function, calls, device="xla", dynamic=dynamic, options={})
-    assert stats.fallback_ops == {"aten.adaptive_max_pool2d.default": 3, "aten.median.default": 3}
+    assert stats.fallback_ops == {FALLBACK: 3}
     assert not stats.eager_runs
-
-
-OFFSET = {}
 
 
 def custom_op(name, body):
@@ -112,7 +120,7 @@ def custom_op(name, body):
 
 
 @pytest.mark.parametrize(
-    ("name", "body", "falls_back"),
+    ("name", "body", "is_refused"),
     [
         ("pure", lambda x: x * 0.5, False),
         ("reads_values", lambda x: x * (x + 1).sum().item(), True),
@@ -120,14 +128,14 @@ def custom_op(name, body):
         ("captures", lambda x: x + OFFSET[x.device.type], True),
     ],
 )
-def test_a_custom_op_joins_the_graph_only_if_its_arguments_decide_it(name, body, falls_back):
+def test_a_custom_op_joins_the_graph_only_if_its_arguments_decide_it(name, body, is_refused):
     op = custom_op(name, body)
     compiled = torch.compile(lambda x: op(x.sin()) + 1, backend="xla")
     for _ in range(2):
         x, offset = torch.randn(2, 3)
         OFFSET.update(cpu=offset, xla=offset.to("xla"))
         assert_close(compiled(x.to("xla")).cpu(), op(x.sin()) + 1)
-    assert bool(xla_backend.stats().fallback_ops) == falls_back
+    assert bool(xla_backend.stats().fallback_ops) == is_refused
 
 
 def test_no_inputs():
@@ -236,7 +244,7 @@ def test_donation_marked_before_the_first_call_lasts():
 def test_a_buffer_that_a_later_partition_reads_is_not_donated():
     def function(x):
         torch.ops.xla.dynamo_set_buffer_donor_(x, True)
-        return (x * 23).median() + x
+        return falls_back(x * 23) + x
 
     x = torch.ones(3).to("xla")
     assert torch.compile(function, backend="xla")(x).tolist() == [24] * 3
@@ -251,7 +259,7 @@ def test_a_buffer_that_a_later_partition_reads_is_not_donated():
         (lambda x, i: x.index_put((i,), x[:2]), IndexError),
         (lambda x, i: x.gather(0, i[None]), RuntimeError),
         (lambda x, i: x.scatter(0, i[None], 1.0), RuntimeError),
-        (lambda x, i: F.cross_entropy(x[:2], i), RuntimeError),
+        (lambda x, i: F.cross_entropy(x[:2], i), IndexError),
         (lambda x, i: 6 // (i - 3), RuntimeError),
         (lambda x, i: 6 % (i - 3), RuntimeError),
     ],

@@ -57,7 +57,9 @@ def test_forked_workers_run_in_eager_and_exit():
     assert "JAX" not in finished.stderr
 
 
-@pytest.mark.parametrize("during", ["xla_backend._jax.compile_module", "xla_backend.lowering.stablehlo.interpret"])
+@pytest.mark.parametrize(
+    "during", ["xla_backend._compat._jax.compile_module", "xla_backend.lowering.program.interpret"]
+)
 def test_a_good_call_follows_an_interrupted_compile(monkeypatch, during):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -229,5 +231,5 @@ def test_the_first_compile_leaves_the_process_as_it_was():
 def test_another_allocator_is_not_taken_for_glibcs(name):
     if not (library := ctypes.util.find_library(name)):
         pytest.skip(f"{name} is not installed")
-    script = "from xla_backend.pjrt.heap import Reserve; assert Reserve.covering(2**26) is None"
+    script = "from xla_backend.runtimes.pjrt.heap import Reserve; assert Reserve.covering(2**26) is None"
     run_script(script, LD_PRELOAD=library)

@@ -1,7 +1,7 @@
 """Which operators have a lowering."""
 
 import torch
-from xla_backend.lowering.decompositions import decompositions
+from xla_backend.lowering.decomposing import decompositions
 from xla_backend.lowering.registry import rule_for
 
 NO_STATIC_SHAPE = {"aten::nonzero", "aten::_local_scalar_dense"}

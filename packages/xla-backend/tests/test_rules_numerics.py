@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from xla_backend._jax import CAN_KEEP_DENORMALS
+from xla_backend._compat._jax import CAN_KEEP_DENORMALS
 from xla_backend.testing import assert_matches_eager
 
 NAN, INF = math.nan, math.inf

@@ -9,10 +9,10 @@ import transformers
 import xla_backend
 from helpers import run_script, strictly
 from xla_backend import wait_for_compiles, warm
-from xla_backend.padding.ladder import Ladder
-from xla_backend.pjrt.runtime import PjrtRuntime
-from xla_backend.stage import _stages
-from xla_backend.symbols import Valuation
+from xla_backend.execution.stage import _stages
+from xla_backend.graph.symbols import Valuation
+from xla_backend.padding.bucket_sizes import BucketSizes
+from xla_backend.runtimes.pjrt.pjrt_runtime import PjrtRuntime
 from xla_backend.testing import assert_matches_eager
 
 
@@ -60,7 +60,7 @@ def test_default_buckets_waste_at_most_a_quarter_where_the_size_carries_the_work
     compile_dynamic(lambda x: layer(x))(torch.randn(2, 64, 1024))
     template = stage_of_latest_graph(before).template
     batch, length = sorted(template.symbols, key=template.names.get)
-    ladder = Ladder(template, frozenset([batch]), None)
+    ladder = BucketSizes(template, frozenset([batch]), None)
     for size in range(1, 600):
         assert 0.75 <= size / ladder.round_up(Valuation({batch: size, length: 64}))(batch) <= 1
 
@@ -169,7 +169,7 @@ def test_a_background_compile_runs_while_dynamo_traces(monkeypatch):
 
 IN_FLIGHT = """
 import threading, torch
-from xla_backend.pjrt.runtime import PjrtRuntime
+from xla_backend.runtimes.pjrt.pjrt_runtime import PjrtRuntime
 
 compiled = torch.compile(lambda x: x.flip(0), backend="xla", dynamic=True)
 for length in (2, 3, 4, 5, 6):
@@ -216,7 +216,7 @@ def test_what_a_stage_remembers_is_bounded():
     call(compiled, paddable, *range(2, 1002))
     stage = stage_of_latest_graph(before)
     assert len(stage.executables) == 4
-    assert len(stage.bucketing.fittings) <= 256
+    assert len(stage.bucketing.padded_calls) <= 256
 
 
 def assert_generates_with_few_compiles(model, prompt):

@@ -10,8 +10,8 @@ import torch
 import xla_backend
 from helpers import strictly, without_copies
 from torch.multiprocessing.reductions import StorageWeakRef
-from xla_backend._jax import CAN_HOLD_MEMORY
-from xla_backend.pjrt.executable import PjrtExecutable
+from xla_backend._compat._jax import CAN_HOLD_MEMORY
+from xla_backend.runtimes.pjrt.pjrt_executable import PjrtExecutable
 from xla_backend.testing import assert_matches_eager
 
 in_place = pytest.mark.skipif(not CAN_HOLD_MEMORY, reason="this jaxlib cannot lend out a buffer that it updates")

@@ -1,16 +1,16 @@
 """The "xla" backend for torch.compile."""
 
+from xla_backend._compat._accelerate import register_with_accelerate
 from xla_backend.backend import make_backend
-from xla_backend.counters import Stats, reset_stats, stats
-from xla_backend.disk import disk_cache
 from xla_backend.errors import FallbackError, FallbackWarning
+from xla_backend.execution.disk import disk_cache
+from xla_backend.execution.stage import clear_caches, wait_for_compiles
+from xla_backend.execution.warming import warm
 from xla_backend.explaining import Report, explain
 from xla_backend.exporting import Lowered, Signature, lower
-from xla_backend.huggingface import register_with_accelerate
 from xla_backend.lowering.registry import register_lowering
 from xla_backend.runtime import Executable, Program, RunEagerly, Runtime
-from xla_backend.stage import clear_caches, wait_for_compiles
-from xla_backend.warming import warm
+from xla_backend.telemetry.counters import Stats, reset_stats, stats
 
 __all__ = [
     "Executable",

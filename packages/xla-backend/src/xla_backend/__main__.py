@@ -8,7 +8,7 @@ from importlib import metadata
 
 import torch
 
-from xla_backend.disk import disk_cache
+from xla_backend.execution.disk import disk_cache
 from xla_backend.options import default_cache_dir
 from xla_backend.testing import assert_matches_eager
 

@@ -9,14 +9,14 @@ import torch
 from torch import fx
 from xla_partition import matches_op
 
-from xla_backend._torch import traced_graph_updates_inputs, tree_leaves
-from xla_backend.aliasing import retracing_for_aliases
-from xla_backend.host import compile_graph
+from xla_backend._compat._torch import trace_to_aten, traced_graph_updates_inputs, tree_leaves
+from xla_backend.compiler.aliasing import retracing_for_aliases
+from xla_backend.compiler.host import compile_graph
 from xla_backend.options import Options
-from xla_backend.pipeline import GraphPass, Pipeline
-from xla_backend.rewrites.floats import keeping_floats_dynamic
-from xla_backend.rewrites.mending import mend_dynamo_graph, mended
-from xla_backend.runtime import Decompositions, Runtime
+from xla_backend.rewrites.decompositions.floats import keeping_floats_dynamic
+from xla_backend.rewrites.tracing_faults import mend_dynamo_graph, mended
+from xla_backend.rewrites.training.cut import cut
+from xla_backend.runtime import Decompositions, GraphPass, Pipeline, Runtime
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -40,17 +40,18 @@ def make_backend(
 
     `decompositions` apply while tracing. Each of `passes` then edits the ATen graph in place, before it is partitioned.
     """
-    return _backend(lambda device, _options: Pipeline(runtime, device, decompositions or {}, passes))
+    trace = functools.partial(trace_to_aten, partition_fn=cut)
+    return _backend(lambda device, _options: Pipeline(runtime, device, decompositions or {}, passes, trace))
 
 
 def builtin_pipeline(device: torch.device, options: Options) -> Pipeline:
-    # Imported here, since neither runtime may load the other's libraries.
+    # Imported here, so that jax loads only when it is needed, and torch_xla only for its own tensors.
     if device.type in ("cpu", "cuda"):
-        from xla_backend import pjrt
+        from xla_backend.runtimes import pjrt
 
         return pjrt.pipeline(device, holds_state=options.zero_copy)
     if device.type == "xla":
-        from xla_backend import lazy
+        from xla_backend.runtimes import lazy
 
         return lazy.pipeline(device)
     raise ValueError(
@@ -111,7 +112,7 @@ def __getattr__(name: str) -> Backend:
     if name != "xla":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if sys.modules.get("torch_xla"):
-        from xla_backend.lazy.capture import allow_symbolic_norms
+        from xla_backend.runtimes.lazy.capture import allow_symbolic_norms
 
         allow_symbolic_norms()
     return _xla

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from xla_backend._torch import capturing_data_dependent_sizes
+from xla_backend._compat._torch import capturing_data_dependent_sizes
 from xla_backend.testing import assert_matches_eager
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import platformdirs
 
-from xla_backend._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, is_operator_name
+from xla_backend._compat._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, is_operator_name
 
 CACHE_DIR_VARIABLE = "XLA_BACKEND_CACHE_DIR"
 

@@ -7,9 +7,11 @@ from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
 import torch
 from torch import fx
 
-from xla_backend._torch import OpOverload
+from xla_backend._compat._torch import OpOverload
+from xla_backend.graph import marks
 
 Decompositions: TypeAlias = Mapping[OpOverload, Callable[..., Any]]
+GraphPass: TypeAlias = Callable[[fx.GraphModule], None]
 Executable: TypeAlias = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 """Takes one tensor for each input of its program, and returns a new tensor for each output."""
 
@@ -45,15 +47,15 @@ class Program:
 
         Nothing needs the old value afterwards, so an executable may overwrite that input and return it as the output.
         """
-        graph = self.module.graph
-        states = {node.meta.get("state"): at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
+        inputs = enumerate(self.module.graph.find_nodes(op="placeholder"))
+        states = {name: at for at, node in inputs if (name := marks.STATE.of(node))}
         results = enumerate(self._results)
-        return {at: states[name] for at, node in results if (name := node.meta.get("next_state", "")) in states}
+        return {at: states[name] for at, node in results if (name := marks.NEXT_STATE.of(node)) and name in states}
 
     @property
     def transient(self) -> list[int]:
         """The outputs that are only copied into inputs. Nobody keeps them, so they may be views of one tensor."""
-        return [at for at, node in enumerate(self._results) if node.meta.get("is_transient")]
+        return [at for at, node in enumerate(self._results) if marks.IS_TRANSIENT.of(node)]
 
 
 class Runtime(Protocol):
@@ -84,6 +86,20 @@ class Persistent(Protocol):
     def serialize(self, executable: Executable) -> bytes: ...
 
     def deserialize(self, program: Program, data: bytes) -> Executable: ...
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A runtime, and what it brings to the compiler."""
+
+    runtime: Runtime
+    device: torch.device
+    decompositions: Decompositions
+    passes: Sequence[GraphPass]
+    trace: Callable[..., Callable[..., Any]]
+    """Takes Dynamo's graph, its inputs, a compiler of ATen graphs and the decompositions, and returns what to call."""
+    emit: Callable[[Program], "Emitted"] | None = None
+    """What `lower` makes of a program."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ The runtime answers `refusal` with the function here, and gives each `Program` t
 """
 
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.decompositions import decompositions
+from xla_backend.lowering.decomposing import decompositions
 from xla_backend.lowering.interpreter import refusal
 
 __all__ = ["Context", "decompositions", "refusal"]

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from xla_backend._torch import tree_leaves, tree_map
-from xla_backend.counters import Stats, reset_stats, stats
+from xla_backend._compat._torch import tree_leaves, tree_map
+from xla_backend.telemetry.counters import Stats, reset_stats, stats
 
 
 def assert_matches_eager(

@@ -4,6 +4,6 @@ from ._buckets import Buckets
 from ._disk import DiskCache, DiskEntry
 from ._fingerprint import fingerprint
 from ._key import ShapeKey
-from ._memory import CacheStats, ShapeCache
+from ._memory import CacheStats, ShapeCache, Tally
 
-__all__ = ["Buckets", "CacheStats", "DiskCache", "DiskEntry", "ShapeCache", "ShapeKey", "fingerprint"]
+__all__ = ["Buckets", "CacheStats", "DiskCache", "DiskEntry", "ShapeCache", "ShapeKey", "Tally", "fingerprint"]

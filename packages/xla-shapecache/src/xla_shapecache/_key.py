@@ -1,11 +1,12 @@
 """Describe a call by everything that an executable is specialised on."""
 
 import numbers
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 _Part = tuple[str, str, object]
+_NUMBER = "number"
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,11 @@ class ShapeKey:
         arguments = [(f"args[{index}]", arg) for index, arg in enumerate(args)] + sorted(named.items())
         return cls(tuple(part for name, argument in arguments for part in _describe(name, argument)))
 
+    @classmethod
+    def of_numbers(cls, named: Iterable[tuple[str, object]]) -> Self:
+        """Key on named sizes or other numbers. A difference reads `length changed from 5 to 7`."""
+        return cls(tuple((name, _NUMBER, repr(number)) for name, number in named))
+
     def differences(self, earlier: "ShapeKey") -> list[str]:
         """One line for each way in which this key differs, such as `x: shape (2, 3) -> (4, 3)`."""
         old, new = earlier._by_argument(), self._by_argument()
@@ -33,7 +39,7 @@ class ShapeKey:
                 lines.append(f"{name}: newly passed")
                 continue
             lines += [
-                f"{name}: {aspect} {old[name].get(aspect)} -> {value}"
+                _change(name, aspect, old[name].get(aspect), value)
                 for aspect, value in aspects.items()
                 if old[name].get(aspect) != value
             ]
@@ -44,6 +50,10 @@ class ShapeKey:
         for name, aspect, value in self.parts:
             arguments.setdefault(name, {})[aspect] = value
         return arguments
+
+
+def _change(name: str, aspect: str, old: object, new: object) -> str:
+    return f"{name} changed from {old} to {new}" if aspect == _NUMBER else f"{name}: {aspect} {old} -> {new}"
 
 
 def differences(key: object, earlier: object) -> list[str]:

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Generic, TypeVar
 
 from . import _worker
@@ -32,6 +32,17 @@ class CacheStats:
 
 
 @dataclass(slots=True)
+class Tally:
+    """Running counts, which only grow. See `CacheStats`."""
+
+    hits: int = 0
+    misses: int = 0
+    compiles: int = 0
+    failures: int = 0
+    evictions: int = 0
+
+
+@dataclass(slots=True)
 class _Entry(Generic[V]):
     value: V
     last_used: int
@@ -43,13 +54,17 @@ class ShapeCache(Generic[K, V]):
     _queued: dict[K, Future[V]]
     _failed: dict[K, Future[V]]
 
-    def __init__(self, max_entries: int) -> None:
+    def __init__(
+        self, max_entries: int, *, describe: Callable[[K], object] = lambda key: key, tally: Tally | None = None
+    ) -> None:
+        """`explain_miss` compares what `describe` makes of the keys. Caches that share a `tally` share their counts."""
         if max_entries < 1:
             raise ValueError(f"max_entries must be at least 1, not {max_entries}.")
         self.max_entries = max_entries
         self._entries: dict[K, _Entry[V]] = {}
         self._evicted: deque[K] = deque(maxlen=max_entries)
-        self._hits = self._misses = self._compiles = self._failures = self._evictions = 0
+        self._describe = describe
+        self._tally = tally or Tally()
         self._generation = 0
         self._forget_threads()
         _caches.add(self)
@@ -60,9 +75,9 @@ class ShapeCache(Generic[K, V]):
         # Eviction pays for that with a scan, which is nothing beside the compile that causes it.
         entry = self._entries.get(key)
         if entry is None:
-            self._misses += 1
+            self._tally.misses += 1
             return None
-        self._hits = entry.last_used = self._hits + 1
+        self._tally.hits = entry.last_used = self._tally.hits + 1
         return entry.value
 
     def get_or_compile(self, key: K, compile: Callable[[], V]) -> V:
@@ -113,7 +128,7 @@ class ShapeCache(Generic[K, V]):
             newest_first = list(reversed(self._entries))
         if not newest_first:
             return "the cache is empty"
-        nearest = min((differences(key, other) for other in newest_first), key=len)
+        nearest = min((differences(self._describe(key), self._describe(other)) for other in newest_first), key=len)
         return "; ".join(nearest)
 
     def clear(self) -> None:
@@ -127,7 +142,7 @@ class ShapeCache(Generic[K, V]):
             self._evicted.clear()
 
     def stats(self) -> CacheStats:
-        return CacheStats(self._hits, self._misses, self._compiles, self._failures, self._evictions)
+        return CacheStats(*astuple(self._tally))
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -152,10 +167,10 @@ class ShapeCache(Generic[K, V]):
             value = compile()
         except BaseException:
             with self._lock:
-                self._failures += 1
+                self._tally.failures += 1
             raise
         with self._lock:
-            self._compiles += 1
+            self._tally.compiles += 1
             if generation == self._generation:
                 self._store(key, value)
         return value
@@ -166,8 +181,8 @@ class ShapeCache(Generic[K, V]):
             oldest, _ = min(self._entries.items(), key=lambda item: item[1].last_used)
             del self._entries[oldest]
             self._evicted.append(oldest)
-            self._evictions += 1
-        self._entries[key] = _Entry(value, self._hits)
+            self._tally.evictions += 1
+        self._entries[key] = _Entry(value, self._tally.hits)
         self._failed.pop(key, None)
 
     def _retire(self, key: K, future: Future[V]) -> None:

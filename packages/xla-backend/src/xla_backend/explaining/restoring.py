@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from xla_backend._torch import preserving_versions
+from xla_backend._compat._torch import preserving_versions
 
 
 @contextlib.contextmanager

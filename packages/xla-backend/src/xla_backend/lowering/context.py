@@ -1,68 +1,23 @@
 """What a lowering rule knows of the node that it lowers and of the program around it."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import torch
-from jax import Array, lax
+from jax import Array
 from torch import fx
 
+from xla_backend.graph.nodes import describe, tensors_in
+from xla_backend.lowering import tuning
+from xla_backend.lowering.barriers import Seal, barrier
+from xla_backend.lowering.checks import Check
 from xla_backend.lowering.dtypes import JAX_DTYPES
 from xla_backend.lowering.layout import Layouts
-from xla_backend.lowering.simplifier import Seal
-from xla_backend.nodes import tensors_in
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a program is lowered for."""
-
-    platform: str = "cpu"
-    # On the CPU the default is already full precision, and asking for more selects a far slower matrix-vector kernel.
-    matmul_precision: lax.Precision = lax.Precision.DEFAULT
-    conv_precision: lax.Precision = lax.Precision.DEFAULT
-    is_tuned: bool = True
-    """False for another compiler, which gets each operator in its plainest form."""
-    has_fast_bfloat16: bool = True
-    """False where products in bfloat16 are emulated, and slower than those in float32."""
-
-    @classmethod
-    def for_cpu(cls) -> Self:
-        return cls(has_fast_bfloat16=torch.backends.cpu.get_cpu_capability() != "AVX2")
-
-    @classmethod
-    def for_cuda(cls, *, is_tuned: bool = True) -> Self:
-        """XLA's default for float32 on a GPU is TF32, which torch uses only where its settings say so."""
-        settings = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-        matmul, conv = (lax.Precision.DEFAULT if setting == "tf32" else lax.Precision.HIGHEST for setting in settings)
-        return cls("cuda", matmul, conv, is_tuned)
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.is_tuned and self.platform == "cpu"
-
-
-class RandomStream:
-    """SplitMix64 over a counter: a few multiplications an element, which fuse into whatever uses them."""
-
-    def __init__(self, seed: Array) -> None:
-        self.seed = seed
-        self._drawn = 0
-
-    def bits(self, shape: Sequence[int]) -> Array:
-        """Fresh uniform uint64 values."""
-        count = math.prod(shape)
-        counter = lax.iota(np.uint64, count).reshape(shape) + np.uint64(self._drawn)
-        self._drawn += count
-        state = self.seed + counter * np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        return state ^ (state >> np.uint64(31))
+from xla_backend.lowering.random_bits import RandomStream
+from xla_backend.lowering.target import Target
 
 
 class Patch(NamedTuple):
@@ -80,9 +35,10 @@ class Scope:
     """The state of lowering one graph."""
 
     target: Target
+    seal: Seal
     random: RandomStream | None = None
-    seal: Seal = field(default_factory=Seal)
-    checks: list[Array] = field(default_factory=list)
+    checks: list[tuple[Array, Check]] = field(default_factory=list)
+    """Each with whether it holds."""
     patches: dict[int, Patch] = field(default_factory=dict)
     """By the `id` of their results, for readers that can do without a rebuilt array."""
     constants: set[fx.Node] = field(default_factory=set)
@@ -93,7 +49,7 @@ class Scope:
 
     def passed(self) -> Array:
         """Whether every check so far holds."""
-        return functools.reduce(jnp.logical_and, self.checks, jnp.asarray(True))
+        return functools.reduce(jnp.logical_and, (holds for holds, _ in self.checks), jnp.asarray(True))
 
 
 class Context:
@@ -128,13 +84,36 @@ class Context:
         """Whether the graph reads this result of an operator that has several."""
         return any(user.args[1] == index for user in self.node.users)
 
-    def check(self, condition: Array) -> None:
-        """Fail the call, as eager would, unless every element of `condition` is true."""
-        self.scope.checks.append(jnp.all(condition))
+    def check(
+        self,
+        condition: Array | bool,
+        error: type[Exception] = RuntimeError,
+        problem: str = "a value is out of range",
+        *,
+        depends_on: Sequence[Any] | None = None,
+        valid: range | None = None,
+    ) -> None:
+        """Fail the call with this error, as eager would, unless every element of `condition` is true.
 
-    def random_bits(self, shape: Sequence[int]) -> Array:
+        `depends_on` and `valid` are as in `Check`. They can spare a runtime from waiting for the answer.
+        """
+        if isinstance(condition, Array) or not np.all(condition):
+            operands = self.node.all_input_nodes if depends_on is None else depends_on
+            nodes = [operand for operand in operands if isinstance(operand, fx.Node)]
+            self.scope.checks.append(
+                (jnp.all(condition), Check(error, f"{problem}, in {describe(self.node)}", nodes, valid))
+            )
+
+    def random_bits(self, shape: Sequence[int], width: int = 64) -> Array:
         assert self.scope.random, "only operators tagged nondeterministic_seeded may draw random numbers"
-        return self.scope.random.bits(shape)
+        return self.scope.random.bits(shape, width)
+
+    def kernel_boundary(self, array: Array) -> Array:
+        """A `barrier` in the array's present order in memory, if it is large and the target is the CPU."""
+        if not self.on_cpu or array.size < tuning.MIN_KERNEL_BOUNDARY_SIZE:
+            return array
+        order = self.layouts.order(array)
+        return self.layouts.restore(barrier(self.layouts.permute(array, order)), order)
 
     def map(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Apply an elementwise function without disturbing the operands' order in memory."""

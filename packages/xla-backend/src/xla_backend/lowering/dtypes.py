@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from xla_backend import limits
+from xla_backend.graph import geometry
 from xla_backend.lowering import miscompiles
 
 _NAMES = (
@@ -20,6 +20,11 @@ JAX_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(getattr(jnp, name)) for name in _NAMES.split()
 }
 TORCH_DTYPES = {theirs: ours for ours, theirs in JAX_DTYPES.items()}
+
+
+def finfo(dtype: np.dtype[Any]) -> Any:
+    """NumPy's knows no bfloat16."""
+    return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -76,8 +81,8 @@ def widen(array: Array) -> Array:
 
 
 def lowest(dtype: np.dtype[Any]) -> Array:
-    return cast(limits.lowest(TORCH_DTYPES[dtype]), dtype)
+    return cast(geometry.lowest(TORCH_DTYPES[dtype]), dtype)
 
 
 def highest(dtype: np.dtype[Any]) -> Array:
-    return cast(limits.highest(TORCH_DTYPES[dtype]), dtype)
+    return cast(geometry.highest(TORCH_DTYPES[dtype]), dtype)

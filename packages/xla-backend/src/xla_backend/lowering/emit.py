@@ -6,10 +6,10 @@ import torch
 from xla_partition import op_name
 from xla_transfer import Layout
 
-from xla_backend import _jax
-from xla_backend.lowering.context import Target
-from xla_backend.lowering.stablehlo import Convention, emit_stablehlo, trace_program
-from xla_backend.nodes import source_frame
+from xla_backend._compat import _jax
+from xla_backend.graph.nodes import source_frame
+from xla_backend.lowering.program import Convention, emit_stablehlo, trace_program
+from xla_backend.lowering.target import Target
 from xla_backend.runtime import Emitted, Program
 
 
@@ -17,8 +17,9 @@ def emit(program: Program) -> Emitted:
     inputs, outputs = list(map(_row_major, program.inputs)), list(map(_row_major, program.outputs))
     convention = Convention(inputs, outputs, Convention.of(program).takes_seed, as_bytes=())
     target = Target.for_cuda(is_tuned=False) if program.device.type == "cuda" else Target(is_tuned=False)
-    traced = trace_program(program, convention, target)
-    module = emit_stablehlo(traced, convention, target)
+    with _jax.only_lowering():
+        traced = trace_program(program, convention, target)
+        module = emit_stablehlo(traced, convention, target)
     nodes = {node.name: node for node in program.module.graph.nodes}
 
     def source_of(location: str) -> tuple[str, str, int] | None:

@@ -1,7 +1,9 @@
 """Walk an ATen graph, applying each node's rule to JAX tracers."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +12,34 @@ import torch
 from jax import Array
 from torch import fx
 
-from xla_backend._torch import OpOverload
-from xla_backend.interpreting import interpret_graph
+from xla_backend._compat._torch import OpOverload
+from xla_backend.graph.nodes import (
+    all_nodes,
+    describe,
+    is_pointwise,
+    is_random,
+    is_view,
+    packet_of,
+    split_arguments,
+    tensors_at,
+)
 from xla_backend.lowering.context import Context, Scope
 from xla_backend.lowering.dtypes import JAX_DTYPES, cast
-from xla_backend.lowering.fusion import settled
 from xla_backend.lowering.registry import rule_for, user_rules
-from xla_backend.nodes import all_nodes, split_arguments, tensors_at
+
+aten = torch.ops.aten
+
+_WIDE = (torch.int64, torch.uint64, torch.float64, torch.complex128)
+_READS_FROM_MEMORY = (
+    aten.convolution,
+    aten.convolution_backward,
+    aten.mm,
+    aten.addmm,
+    aten.bmm,
+    aten.native_layer_norm,
+    aten.mean,
+    aten.sum,
+)
 
 
 def refusal(node: fx.Node) -> str | None:
@@ -30,14 +53,63 @@ def refusal(node: fx.Node) -> str | None:
 
 
 def interpret(module: fx.GraphModule, inputs: Sequence[Any], scope: Scope) -> Any:
-    def apply(node: fx.Node, operand: Callable[[fx.Node], Any]) -> Any:
-        if scope.constants.issuperset(node.all_input_nodes):
-            scope.constants.add(node)
-        # Another compiler is told which line each operation came from; see `emit`.
-        with contextlib.nullcontext() if scope.target.is_tuned else jax.named_scope(f"node:{node.name}"):
-            return settled(scope, node, _lower(Context(node, scope), operand))
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    interpret_nodes(module, module.graph.nodes, values, scope)
+    return fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
 
-    return interpret_graph(module, inputs, apply)
+
+def interpret_nodes(module: fx.GraphModule, nodes: Iterable[fx.Node], values: dict[fx.Node, Any], scope: Scope) -> None:
+    """Add each node's array to `values`, which must hold those of its operands."""
+    for node in nodes:
+        if node.op == "get_attr":
+            values[node] = getattr(module, str(node.target))
+        elif node.target is operator.getitem:
+            values[node] = values[node.all_input_nodes[0]][node.args[1]]
+        elif node.op == "call_function":
+            if scope.constants.issuperset(node.all_input_nodes) and not is_random(node):
+                scope.constants.add(node)
+            ctx = Context(node, scope)
+            with _lowering(ctx):
+                value = _lower(ctx, values.__getitem__)
+                values[node] = ctx.kernel_boundary(value) if _is_worth_sharing(node, value) else value
+
+
+@contextlib.contextmanager
+def _lowering(ctx: Context) -> Iterator[None]:
+    with contextlib.ExitStack() as settings:
+        if not ctx.target.is_tuned:  # Another compiler is told which line each operation came from; see `emit`.
+            settings.enter_context(jax.named_scope(f"node:{ctx.node.name}"))
+        if not ctx.target.has_64_bits and not any(tensor.dtype in _WIDE for tensor in _all_tensors(ctx.node)):
+            # JAX then narrows whatever index or accumulator a rule asks for, and would warn of each.
+            settings.enter_context(jax.enable_x64(False))
+            settings.enter_context(warnings.catch_warnings(action="ignore"))
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"while lowering {describe(ctx.node)}")
+            raise
+
+
+def _all_tensors(node: fx.Node) -> list[torch.Tensor]:
+    """Those of its subgraphs too."""
+    owner = node.graph.owning_module
+    attributes = [getattr(owner, str(source.target)) for source in node.all_input_nodes if source.op == "get_attr"]
+    inner = [each for graph in attributes if isinstance(graph, fx.GraphModule) for each in all_nodes(graph)]
+    return [tensor for each in (node, *inner) for tensor in tensors_at(each)]
+
+
+def _is_worth_sharing(node: fx.Node, value: Any) -> bool:
+    """Whether this is an elementwise result with several readers, of which one needs it in memory anyway.
+
+    XLA would compute it again for each, and so read, and keep alive, every earlier term of a chain of residuals.
+    """
+    return isinstance(value, Array) and len(node.users) > 1 and is_pointwise(node) and _is_read_from_memory(node)
+
+
+def _is_read_from_memory(node: fx.Node) -> bool:
+    return any(
+        packet_of(user) in _READS_FROM_MEMORY or (is_view(user) and _is_read_from_memory(user)) for user in node.users
+    )
 
 
 def _lower(ctx: Context, operand: Callable[[fx.Node], Any]) -> Any:
@@ -69,7 +141,7 @@ def _conform(ctx: Context, result: Any, expected: Any) -> Any:
     if not isinstance(result, Array):
         result = jnp.asarray(cast(result, dtype))
     elif result.dtype != dtype or result.weak_type:
-        result = ctx.map(lambda array: cast(array, dtype), result)
+        result = ctx.map(lambda array: ctx.seal.rounded(cast(array, dtype)), result)
     if result.shape == shape:
         return result
     if [size for size in result.shape if size != 1] == [size for size in shape if size != 1]:

@@ -12,19 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from jax import Array, lax
 
-from xla_backend.geometry import inverse
+from xla_backend.graph.geometry import inverse
+from xla_backend.lowering import tuning
+from xla_backend.lowering.barriers import barrier
 
 Order: TypeAlias = tuple[int, ...]
-
-VECTOR_LANES = 16
-_MIN_FLATTENED = 2**14
-# XLA leaves smaller arrays to its own loops, which fuse well.
-_MIN_FENCED = 2**12
-
-
-def stored(array: Array) -> Array:
-    """Have XLA write the array to memory in row-major order, and not fuse what makes it into what reads it."""
-    return lax.optimization_barrier(array.reshape(-1)).reshape(array.shape)  # type: ignore[no-any-return]
 
 
 class Layouts:
@@ -54,13 +46,6 @@ class Layouts:
     def restore(self, array: Array, order: Sequence[int]) -> Array:
         """Undo `permute(array, order)`."""
         return self.permute(array, inverse(order))
-
-    def fence(self, array: Array) -> Array:
-        """Have XLA store the array in its present order, and fuse nothing across it."""
-        if not self._is_tuned or array.size < _MIN_FENCED:
-            return array
-        order = self.order(array)
-        return self.restore(lax.optimization_barrier(self.permute(array, order)), order)
 
     def reshape(self, array: Array, shape: Sequence[int]) -> Array:
         """Reshape, moving nothing in memory if the dimensions that merge are neighbours there."""
@@ -102,18 +87,21 @@ class Layouts:
         """XLA vectorises only the last dimension, so a large array with a short one, like a 3x3 weight, goes flat."""
         shapes = {operand.shape for operand in operands if isinstance(operand, Array) and operand.ndim}
         shape = shapes.pop() if self._is_tuned and len(shapes) == 1 else ()
-        if math.prod(shape) < _MIN_FLATTENED or next(size for size in reversed(shape) if size > 1) >= VECTOR_LANES:
+        if (
+            math.prod(shape) < tuning.MIN_FLATTENED_SIZE
+            or next(size for size in reversed(shape) if size > 1) >= tuning.VECTOR_LANES
+        ):
             return function(*operands)
         flat = function(*(self._flat(operand) if np.ndim(operand) else operand for operand in operands))
         if np.ndim(flat) == 0:
             return flat
-        result = lax.optimization_barrier(flat).reshape(shape)
+        result = barrier(flat).reshape(shape)
         self._flattened[id(result)] = (result, flat)
         return result
 
     def _flat(self, array: Array) -> Array:
         if id(array) not in self._flattened:
-            self._flattened[id(array)] = (array, lax.optimization_barrier(array.reshape(-1)))
+            self._flattened[id(array)] = (array, barrier(array.reshape(-1)))
         return self._flattened[id(array)][1]
 
 

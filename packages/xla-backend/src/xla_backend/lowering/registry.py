@@ -3,14 +3,13 @@
 import functools
 import importlib
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from torch import fx
 
-from xla_backend._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, functional_overloads
+from xla_backend._compat._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, functional_overloads
 
 Operator: TypeAlias = OpOverload | OpOverloadPacket | HigherOrderOperator
 Refusal: TypeAlias = Callable[[fx.Node], str | None]
@@ -30,21 +29,13 @@ class Rule:
         return lambda name: takes_all or name in parameters
 
 
-_RULES = "xla_backend.lowering.rules"
 _builtin_rules: dict[Any, Rule] = {}
 user_rules: dict[Any, Rule] = {}
 
 
 @functools.cache
 def builtin_rules() -> dict[Any, Rule]:
-    try:
-        importlib.import_module(_RULES)
-    except BaseException:
-        # After Ctrl-C, say, the next import starts afresh, and does not find half of its rules taken.
-        _builtin_rules.clear()
-        for name in [name for name in sys.modules if name.startswith(f"{_RULES}.")]:
-            del sys.modules[name]
-        raise
+    importlib.import_module("xla_backend.lowering.rules")
     return _builtin_rules
 
 
@@ -54,7 +45,8 @@ def rule_for(target: Any) -> Rule | None:
 
 def lowers(*ops: Operator, refuse: Refusal | None = None) -> Callable[[_Function], _Function]:
     """Declare a built-in rule."""
-    return _registrar(_builtin_rules, ops, refuse, _builtin_rules.get)
+    # After Ctrl-C, a module whose import was cut short declares its rules again. A test rules out true duplicates.
+    return _registrar(_builtin_rules, ops, refuse, lambda op: None)
 
 
 def register_lowering(

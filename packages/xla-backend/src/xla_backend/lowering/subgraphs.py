@@ -4,19 +4,37 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from torch import fx
 
+from xla_backend.graph.nodes import all_nodes, describe, is_mutation, is_random, is_scalar
+from xla_backend.graph.symbols import symbols_of
+from xla_backend.lowering.checks import Check
 from xla_backend.lowering.context import Context, Scope
 from xla_backend.lowering.interpreter import interpret, refusal
-from xla_backend.nodes import all_nodes, describe, is_mutation, is_random, is_scalar
-from xla_backend.symbols import symbols_of
 
 
-def call(ctx: Context, subgraph: fx.GraphModule, operands: Sequence[Any]) -> tuple[Any, Array]:
-    """The subgraph's results, and whether its checks passed: the caller carries that out of the branch or loop."""
-    scope = Scope(ctx.target, ctx.scope.random, ctx.seal)
-    return interpret(subgraph, operands, scope), scope.passed()
+class Subgraphs:
+    """Lowers the subgraphs of one node. Their checks leave a branch or a loop as one code: 0, or the failed one's."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._checks: list[Check] = []
+
+    def call(self, subgraph: fx.GraphModule, operands: Sequence[Any]) -> tuple[Any, Array]:
+        """Its results, and the code."""
+        scope = Scope(self._ctx.target, self._ctx.seal, self._ctx.scope.random)
+        results, failure = interpret(subgraph, operands, scope), jnp.zeros((), np.int32)
+        for holds, check in scope.checks:
+            self._checks.append(check._replace(depends_on=self._ctx.node.all_input_nodes, valid=None))
+            failure = jnp.where(holds | (failure > 0), failure, np.int32(len(self._checks)))
+        return results, failure
+
+    def report(self, failures: Array) -> None:
+        """Make their checks the node's own."""
+        self._ctx.scope.checks += [(jnp.all(failures != code), check) for code, check in enumerate(self._checks, 1)]
 
 
 def refuse_subgraphs(node: fx.Node, *, repeats: bool = True) -> str | None:

@@ -53,7 +53,7 @@ def regroup(axes: Sequence[Axis], shape: Sequence[Size], padded: Symbols) -> lis
 
 
 def _fewest_factors(factors: Sequence[Size], padded: Symbols) -> Axis:
-    """A factor without padding only stretches the one before it."""
+    """Merge each unpadded factor into the one before it: their product still has all its padding at its end."""
     runs: list[list[Size]] = []
     for factor in factors:
         if factor != 1:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from xla_backend._torch import fake_tensor, tree_map
-from xla_backend.nodes import arguments, tensors_in
+from xla_backend._compat._torch import fake_tensor, tree_map
+from xla_backend.graph.editing import Replacement
+from xla_backend.graph.nodes import arguments, tensors_in
+from xla_backend.graph.symbols import Valuation
 from xla_backend.padding.axes import Axis, Size
-from xla_backend.rewrites.editing import Replacement
-from xla_backend.symbols import Valuation
 
 aten = torch.ops.aten
 

@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import fx
 from xla_partition import op_name
+from xla_shapecache import ShapeKey
 from xla_transfer import dense_order
 
-from xla_backend._torch import fake_tensor, tree_leaves
-from xla_backend.nodes import is_scalar
-from xla_backend.padding.analysis import prove
+from xla_backend._compat._torch import fake_tensor, tree_leaves
+from xla_backend.graph import marks
+from xla_backend.graph.nodes import is_scalar
+from xla_backend.graph.symbols import TensorType, Valuation
+from xla_backend.graph.template import Template
 from xla_backend.padding.axes import Symbols, is_padded
-from xla_backend.padding.fitting import Fitting, Frame
-from xla_backend.padding.ladder import Ladder
+from xla_backend.padding.bucket_sizes import BucketSizes
 from xla_backend.padding.masks import Bucket, Editor
+from xla_backend.padding.padded_call import Frame, PaddedCall
+from xla_backend.padding.proof import prove
 from xla_backend.padding.site import Unpaddable
 from xla_backend.runtime import Runtime
-from xla_backend.specialise import Template
-from xla_backend.symbols import TensorType, Valuation
 
 
 class Padder:
@@ -34,13 +36,13 @@ class Padder:
         self._runtime = runtime
         self._device = device
         self._proof = prove(template, padded)
-        self._ladder = Ladder(template, padded, sizes)
+        self._bucket_sizes = BucketSizes(template, padded, sizes)
         self._inputs = self._affected([node for node in template.inputs if not is_scalar(node)])
         self._outputs = self._affected(_results(template.module.graph))
 
-    def fit(self, scalars: Sequence[Any]) -> Fitting:
+    def fit(self, scalars: Sequence[Any]) -> PaddedCall:
         true = Valuation(self._template.sizes(scalars))
-        padded = self._ladder.round_up(true)
+        padded = self._bucket_sizes.round_up(true)
         if padded is None:
             raise Unpaddable(None, "a size is zero, or larger than every bucket")
         self._check(true, padded)
@@ -51,13 +53,17 @@ class Padder:
         inputs = {position: self._input_frame(node, true, padded) for position, node in self._inputs.items()}
         outputs = {position: self._output_frame(node, true, padded) for position, node in self._outputs.items()}
         operands = list(map(true, self._proof.operands))
-        return Fitting(
-            (self.padded, repr(bucket)),
+        return PaddedCall(
+            self._bucket_key(bucket),
             functools.partial(self._build, bucket),
             {position: frame for position, frame in inputs.items() if frame},
             {position: frame for position, frame in outputs.items() if frame},
             [torch.tensor(operands, dtype=torch.int64, device=self._device)] if operands else [],
         )
+
+    def _bucket_key(self, scalars: Sequence[Any]) -> ShapeKey:
+        padded = ", ".join(sorted(self._template.names[symbol] for symbol in self.padded))
+        return ShapeKey((*self._template.key(scalars).parts, ("the bucket", "pads", padded)))
 
     def _affected(self, nodes: Sequence[fx.Node]) -> dict[int, fx.Node]:
         values = self._template.values
@@ -96,7 +102,7 @@ class Padder:
         for node in (*self._inputs.values(), *self._outputs.values()):
             kind = self._template.values[node]
             copies[node].meta["val"] = fake_tensor(*_dense(kind, padded), 0, kind.dtype, kind.device)
-            copies[node].meta.pop("state", None)  # A padded input is a copy, not worth updating in place.
+            marks.STATE.set(copies[node], None)  # A padded input is a copy, not worth updating in place.
         promises = [result.meta["val"] for result in _results(graph)]
         bucket = Bucket(graph, self._proof.operands, padded, self._device)
         for node, edits in self._proof.edits.items():

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from xla_backend.geometry import Dims, listed_dims
-from xla_backend.nodes import arguments, describe
+from xla_backend.graph.geometry import Dims, listed_dims
+from xla_backend.graph.nodes import arguments, describe
+from xla_backend.graph.symbols import types_in
 from xla_backend.padding.axes import Axis, Size, Symbols, is_padded
 from xla_backend.padding.masks import Editor
-from xla_backend.symbols import types_in
 
 Edit: TypeAlias = Callable[[Editor], None]
 

@@ -12,13 +12,14 @@ import torch
 from jax import Array, lax
 from torch import fx
 
+from xla_backend.graph.nodes import value_of
+from xla_backend.lowering.barriers import divide
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import JAX_DTYPES, TORCH_DTYPES, cast, is_complex, is_inexact, widen
-from xla_backend.lowering.elementary import frexp
+from xla_backend.lowering.helpers import Operand, aten, compute, elementwise, prims, refuse_complex
+from xla_backend.lowering.kernels.elementary import frexp
+from xla_backend.lowering.miscompiles import maximum, minimum
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.simplifier import divide
-from xla_backend.lowering.support import Operand, aten, compute, elementwise, prims, refuse_complex
-from xla_backend.nodes import value_of
 
 
 def _add(combine: Callable[[Array, Array], Array], ctx: Context, *operands: Operand, alpha: Operand = 1) -> Any:
@@ -49,8 +50,6 @@ def _mul(ctx: Context, *operands: Operand) -> Any:
 
 elementwise(aten.neg.default, aten._neg_view.default, seals=False)(lax.neg)
 elementwise(aten.reciprocal.default)(lambda x: 1 / x)
-elementwise(aten.maximum.default, seals=False)(jnp.maximum)
-elementwise(aten.minimum.default, seals=False)(jnp.minimum)
 elementwise(aten.fmax.default, seals=False)(jnp.fmax)
 elementwise(aten.fmin.default, seals=False)(jnp.fmin)
 elementwise(aten.copysign)(jnp.copysign)
@@ -71,9 +70,18 @@ elementwise(aten.sign.default)(lambda x: x if x.dtype == np.bool_ else cast(x > 
 
 @lowers(aten.clamp, aten.hardtanh.default)
 def _clamp(ctx: Context, x: Array, low: Operand, high: Operand) -> Any:
+    def clamp(x: Array, low: Array | None, high: Array | None) -> Array:
+        x = x if low is None else maximum(ctx.target, x, low)
+        return x if high is None else minimum(ctx.target, x, high)
+
     if ctx.dtype.kind in "iu":
         low, high = _integer_bound(ctx, "min", low), _integer_bound(ctx, "max", high)
-    return compute(ctx, jnp.clip, x, low, high, seals=False)
+    return compute(ctx, clamp, x, low, high, seals=False)
+
+
+lowers(aten.relu.default)(lambda ctx, x: _clamp(ctx, x, 0, None))
+lowers(aten.maximum.default)(lambda ctx, x, y: _clamp(ctx, x, y, None))
+lowers(aten.minimum.default)(lambda ctx, x, y: _clamp(ctx, x, None, y))
 
 
 def _integer_bound(ctx: Context, side: str, bound: Operand) -> Operand:
@@ -124,7 +132,7 @@ def _masked_fill(ctx: Context, x: Array, mask: Array, value: Operand) -> Any:
 
 def _check_divisor(ctx: Context, divisor: Operand) -> None:
     if not is_inexact(ctx.dtype) and (isinstance(divisor, Array) or divisor == 0):
-        ctx.check(cast(divisor, ctx.dtype) != 0)
+        ctx.check(cast(divisor, ctx.dtype) != 0, problem="ZeroDivisionError", depends_on=ctx.node.args[1:2])
 
 
 def _floor_divide(x: Array, y: Array) -> Array:
@@ -219,5 +227,5 @@ lowers(aten._to_copy.default, prims.convert_element_type.default)(lambda ctx, x,
 
 
 @lowers(aten._assert_async.default, aten._assert_async.msg)
-def _assert_async(ctx: Context, condition: Array, *_: str) -> None:
-    ctx.check(condition != 0)
+def _assert_async(ctx: Context, condition: Array, message: str = "an assertion has failed") -> None:
+    ctx.check(condition != 0, problem=message)

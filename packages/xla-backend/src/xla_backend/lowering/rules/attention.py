@@ -1,5 +1,6 @@
 """Scaled dot-product attention, under each name that torch's CPU and CUDA kernels give it."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,18 +8,32 @@ import numpy as np
 from jax import Array, lax
 from torch import fx
 
-from xla_backend.lowering.attention import Attention
+from xla_backend.graph.nodes import arguments, tensors_in, value_of
+from xla_backend.graph.symbols import expression_of
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.cudnn import fused_backward, fused_forward
+from xla_backend.lowering.helpers import aten
+from xla_backend.lowering.kernels import cudnn
+from xla_backend.lowering.kernels.blocked_attention import Attention
+from xla_backend.lowering.methods import Method, always, by_first_method
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten
-from xla_backend.nodes import arguments, tensors_in, value_of
-from xla_backend.symbols import expression_of
 
 _CUDA_FLASH = (
     aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_flash_attention_backward.default,
 )
+
+
+_FORWARD: list[Method[Attention]] = [
+    Method("cuDNN's attention", cudnn.suits_forward, cudnn.forward),
+    Method("decoding from a cache", Attention.suits_decoding, Attention.decode),
+    Method("fused softmax", Attention.suits_fusing, Attention.fused),
+    Method("attention in blocks", always, Attention.in_blocks),
+]
+# Each gives a function of the output's gradient, the output and the logsumexp.
+_BACKWARD: list[Method[Attention]] = [
+    Method("cuDNN's gradient", cudnn.suits_backward, lambda attention: functools.partial(cudnn.backward, attention)),
+    Method("attention's gradient in blocks", always, lambda attention: attention.backward),
+]
 
 
 def _refuse(node: fx.Node) -> str | None:
@@ -45,13 +60,13 @@ def _unexpanded(ctx: Context, mask: Array) -> Array:
     return mask[*(slice(None if stride else 1) for stride in strides[:-1])] if 0 in strides else mask
 
 
-def _attention(ctx: Context, given: dict[str, Any]) -> Attention | None:
+def _attention(ctx: Context, given: dict[str, Any], wants_logsumexp: bool = False) -> Attention | None:
     query, key, mask = given["query"], given["key"], given.get("attn_mask", given.get("attn_bias"))
     if not query.size or not key.size:
         return None
     mask = None if mask is None else lax.expand_dims(_unexpanded(ctx, mask), range(4 - mask.ndim))
     scale = query.shape[-1] ** -0.5 if given["scale"] is None else given["scale"]
-    return Attention(ctx, query, key, given["value"], mask, given["is_causal"], scale)
+    return Attention(ctx, query, key, given["value"], mask, given["is_causal"], scale, wants_logsumexp)
 
 
 @lowers(
@@ -62,17 +77,15 @@ def _attention(ctx: Context, given: dict[str, Any]) -> Attention | None:
     refuse=_refuse,
 )
 def _forward(ctx: Context, *args: Any, **kwargs: Any) -> list[Any]:
-    attention, expected = _attention(ctx, _named(ctx, args, kwargs)), value_of(ctx.node)
-    wants_log_total = ctx.wants(1) and bool(expected[1].numel())
-    output, log_total = (
-        fused_forward(attention, wants_log_total) or attention.forward(wants_log_total) if attention else (0, 0)
-    )
-    if isinstance(log_total, Array):
+    expected = value_of(ctx.node)
+    attention = _attention(ctx, _named(ctx, args, kwargs), ctx.wants(1) and bool(expected[1].numel()))
+    output, logsumexp = by_first_method(_FORWARD, attention) if attention else (0, 0)
+    if isinstance(logsumexp, Array):
         # One CUDA kernel pads this to a multiple of 32, with a total that leaves those rows no weight.
-        padding = ((0, 0), (0, 0), (0, expected[1].shape[2] - log_total.shape[2]))
-        log_total = jnp.pad(log_total[..., 0], padding, constant_values=np.inf)
+        padding = ((0, 0), (0, 0), (0, expected[1].shape[2] - logsumexp.shape[2]))
+        logsumexp = jnp.pad(logsumexp[..., 0], padding, constant_values=np.inf)
     # The rest are sizes, and the state of a dropout that does not happen.
-    return [output, log_total, *(value if isinstance(value, int | None) else 0 for value in expected[2:])]
+    return [output, logsumexp, *(value if isinstance(value, int | None) else 0 for value in expected[2:])]
 
 
 @lowers(
@@ -85,7 +98,7 @@ def _forward(ctx: Context, *args: Any, **kwargs: Any) -> list[Any]:
 def _backward(ctx: Context, grad: Array, *args: Any, **kwargs: Any) -> list[Any]:
     given = _named(ctx, (grad, *args), kwargs)
     attention = _attention(ctx, given)
-    log_total = given["logsumexp"].reshape(given["logsumexp"].shape[:3])[:, :, : grad.shape[2]]
-    saved = (grad, given["out"], log_total)
-    grads = fused_backward(attention, *saved) or attention.backward(*saved) if attention else [0, 0, 0]
+    logsumexp = given["logsumexp"].reshape(given["logsumexp"].shape[:3])[:, :, : grad.shape[2]]
+    saved = (grad, given["out"], logsumexp)
+    grads = by_first_method(_BACKWARD, attention)(*saved) if attention else [0, 0, 0]
     return [*grads, None][: len(value_of(ctx.node))]

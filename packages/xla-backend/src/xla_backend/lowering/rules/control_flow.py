@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 from torch import fx
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.subgraphs import call, refuse_subgraphs
+from xla_backend.lowering.subgraphs import Subgraphs, refuse_subgraphs
 
 higher_order = torch.ops.higher_order
 
@@ -22,12 +23,14 @@ def _truth(value: Any) -> Array:
 
 @lowers(higher_order.cond, refuse=functools.partial(refuse_subgraphs, repeats=False))
 def _cond(ctx: Context, test: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Sequence[Any]) -> Any:
-    def branch(subgraph: fx.GraphModule) -> tuple[list[Array], Array]:
-        results, passed = call(ctx, subgraph, operands)
-        return list(results), passed
+    subgraphs = Subgraphs(ctx)
 
-    results, passed = lax.cond(_truth(test), lambda: branch(then), lambda: branch(otherwise))
-    ctx.check(passed)
+    def branch(subgraph: fx.GraphModule) -> tuple[list[Array], Array]:
+        results, failure = subgraphs.call(subgraph, operands)
+        return list(results), failure
+
+    results, failure = lax.cond(_truth(test), lambda: branch(then), lambda: branch(otherwise))
+    subgraphs.report(failure)
     return results
 
 
@@ -35,19 +38,21 @@ def _cond(ctx: Context, test: Any, then: fx.GraphModule, otherwise: fx.GraphModu
 def _while_loop(
     ctx: Context, test: fx.GraphModule, body: fx.GraphModule, carried: Sequence[Array], constants: Sequence[Any]
 ) -> list[Array]:
-    State = tuple[list[Array], Array, Array]
+    subgraphs = Subgraphs(ctx)
 
-    def tested(values: Sequence[Array], passed: Array) -> State:
-        goes_on, test_passed = call(ctx, test, [*values, *constants])
-        return list(values), _truth(goes_on[0] if isinstance(goes_on, Sequence) else goes_on), passed & test_passed
+    def tested(values: Sequence[Array], failure: Array) -> tuple[list[Array], Array, Array]:
+        goes_on, test_failure = subgraphs.call(test, [*values, *constants])
+        goes_on = _truth(goes_on[0] if isinstance(goes_on, Sequence) else goes_on)
+        failure = jnp.where(failure > 0, failure, test_failure)
+        # A failed check ends the loop, which might otherwise never stop.
+        return list(values), goes_on & (failure == 0), failure
 
-    # A failed check ends the loop, which might otherwise never stop.
-    results, _, passed = lax.while_loop(
-        lambda state: state[1] & state[2],
-        lambda state: tested(*call(ctx, body, [*state[0], *constants])),
-        tested(carried, jnp.asarray(True)),
+    results, _, failure = lax.while_loop(
+        lambda state: state[1],
+        lambda state: tested(*subgraphs.call(body, [*state[0], *constants])),
+        tested(carried, jnp.zeros((), np.int32)),
     )
-    ctx.check(passed)
+    subgraphs.report(failure)
     return results
 
 
@@ -55,13 +60,15 @@ def _while_loop(
 def _scan(
     ctx: Context, body: fx.GraphModule, carried: Sequence[Array], inputs: Sequence[Array], constants: Sequence[Any]
 ) -> list[Array]:
+    subgraphs = Subgraphs(ctx)
+
     def step(values: list[Array], slices: list[Array]) -> tuple[list[Array], tuple[list[Array], Array]]:
-        results, passed = call(ctx, body, [*values, *slices, *constants])
-        return list(results[: len(carried)]), (list(results[len(carried) :]), passed)
+        results, failure = subgraphs.call(body, [*values, *slices, *constants])
+        return list(results[: len(carried)]), (list(results[len(carried) :]), failure)
 
     scan: Any = lax.scan
-    last, (stacked, passed) = scan(step, list(carried), list(inputs))
-    ctx.check(passed)
+    last, (stacked, failures) = scan(step, list(carried), list(inputs))
+    subgraphs.report(failures)
     return [*last, *stacked]
 
 

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 from torch import fx
 
-from xla_backend.geometry import Sizes, channels_last
+from xla_backend.graph.geometry import Sizes, channels_last
+from xla_backend.graph.nodes import tensors_at
 from xla_backend.lowering.context import Context
-from xla_backend.lowering.convolution_gradients import input_gradient, weight_gradient
-from xla_backend.lowering.convolutions import convolve
 from xla_backend.lowering.dtypes import cast, widen
+from xla_backend.lowering.helpers import aten
+from xla_backend.lowering.kernels.convolution_gradients import Gradient, input_gradient, weight_gradient
+from xla_backend.lowering.kernels.convolution_problem import Convolution
+from xla_backend.lowering.kernels.convolutions import convolve
+from xla_backend.lowering.kernels.windows import Window
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten
-from xla_backend.lowering.windows import Window
-from xla_backend.nodes import tensors_at
 
 
 def _refuse_non_floats(node: fx.Node) -> str | None:
@@ -39,9 +40,9 @@ def _convolution(
     window = Window.of((x.shape if transposed else ctx.shape)[2:], weight.shape[2:], stride, padding, dilation)
     x = ctx.layouts.permute(x, order)
     if transposed:
-        y = input_gradient(ctx, x, weight, window, groups, [ctx.shape[dim] for dim in order])
+        y = input_gradient(Gradient(ctx, x, weight, window, groups, [ctx.shape[dim] for dim in order]))
     else:
-        y = convolve(ctx, x, weight, window, groups)
+        y = convolve(Convolution(ctx, x, weight, window, groups))
     return ctx.layouts.restore(y if bias is None else ctx.map(jnp.add, y, cast(bias, y.dtype)), order)
 
 
@@ -64,13 +65,13 @@ def _convolution_backward(
         return [0, 0, 0]
     order = channels_last(x.ndim)
     window = Window.of((x if transposed else grad).shape[2:], weight.shape[2:], stride, padding, dilation)
-    grad, x = (ctx.layouts.permute(ctx.layouts.fence(array), order) for array in (grad, x))
+    grad, x = (ctx.layouts.permute(ctx.kernel_boundary(array), order) for array in (grad, x))
     grads: list[Any] = [None, None, jnp.sum(widen(grad), range(grad.ndim - 1)) if wanted[2] else None]
     if wanted[0] and transposed:
-        grads[0] = ctx.layouts.restore(convolve(ctx, grad, weight, window, groups), order)
+        grads[0] = ctx.layouts.restore(convolve(Convolution(ctx, grad, weight, window, groups)), order)
     elif wanted[0]:
-        grads[0] = ctx.layouts.restore(input_gradient(ctx, grad, weight, window, groups, x.shape), order)
+        grads[0] = ctx.layouts.restore(input_gradient(Gradient(ctx, grad, weight, window, groups, x.shape)), order)
     if wanted[1]:
         outer, inner = (x, grad) if transposed else (grad, x)
-        grads[1] = weight_gradient(ctx, outer, inner, window, groups, weight.shape)
+        grads[1] = weight_gradient(Gradient(ctx, outer, inner, window, groups, weight.shape))
     return grads

@@ -7,8 +7,8 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_inexact
+from xla_backend.lowering.helpers import Operand, aten, prims
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import Operand, aten, prims
 
 lowers(
     aten.empty.memory_format,

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
+from xla_backend.lowering.helpers import aten, extreme
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten, extreme
 
 
 def _differences(first: Array, second: Array) -> Array:

@@ -8,15 +8,15 @@ import numpy as np
 from jax import Array, lax
 from torch import fx
 
+from xla_backend.graph.nodes import arguments
+from xla_backend.lowering import tuning
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, opmath, widen
+from xla_backend.lowering.gathering import checked, take_slices
+from xla_backend.lowering.helpers import aten
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.rules.indexing import checked, take_slices
-from xla_backend.lowering.support import aten
-from xla_backend.nodes import arguments
 
 _SUM, _MEAN, _MAX = range(3)
-_MAX_UNROLLED = 32
 
 
 def _bag_of_each(index: Array, offsets: Array) -> Array:
@@ -56,8 +56,10 @@ def _embedding_bag(
     _has_end: bool,
     padding: int,
 ) -> list[Any]:
-    ctx.check(offsets[:1] == 0)
-    ctx.check(jnp.diff(offsets, append=len(index)) >= 0)
+    ctx.check(offsets[:1] == 0, problem="the first offset is not 0", depends_on=ctx.node.args[2:3])
+    ctx.check(
+        jnp.diff(offsets, append=len(index)) >= 0, problem="an offset is out of order", depends_on=ctx.node.args[2:3]
+    )
     if not index.size:
         return [0, 0, 0, 0]
     index, bags = checked(ctx, index, len(weight)), functools.partial(_bag_unless_padding, index, offsets, padding)
@@ -77,7 +79,7 @@ def _embedding_bag(
         return jnp.zeros(ctx.shape, opmath(weight.dtype)).at[bags()].add(terms(), mode="drop")
 
     length, extra = divmod(len(index), max(ctx.shape[0], 1))
-    if ctx.on_cpu and all(ctx.shape) and not extra and length <= _MAX_UNROLLED:
+    if ctx.on_cpu and all(ctx.shape) and not extra and length <= tuning.MAX_UNROLLED_BAG:
         # Bags of one length, as a matrix of indices gives, sum in one loop that stores no rows.
         is_even = jnp.all(sizes[: ctx.shape[0]] == length)
         total = lax.cond(is_even, lambda: sum(terms(start, length) for start in range(length)), sum_any_bags)

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import widen
+from xla_backend.lowering.helpers import aten
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten
 
 # torch says how to scale: not at all, by the root of the size, or by the size. NumPy says which direction is scaled.
 _FORWARD = ("backward", "ortho", "forward")

@@ -12,9 +12,8 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
+from xla_backend.lowering.helpers import aten, cubic_kernel, pull_back
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.rules.resampling import cubic_kernel
-from xla_backend.lowering.support import aten, pull_back
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

@@ -1,7 +1,6 @@
-"""Gathers and scatters. XLA clamps or drops an index that is out of range, so each rule checks its own."""
+"""Gathers and scatters."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,36 +10,18 @@ import torch
 from jax import Array, lax
 from torch import fx
 
-from xla_backend.geometry import channels_last
+from xla_backend.graph.geometry import channels_last
+from xla_backend.graph.nodes import packet_of, tensors_in
+from xla_backend.lowering import tuning
+from xla_backend.lowering.barriers import row_major_barrier
 from xla_backend.lowering.context import Context, Patch
 from xla_backend.lowering.dtypes import cast, highest, is_inexact, lowest, widen
-from xla_backend.lowering.layout import VECTOR_LANES, stored
+from xla_backend.lowering.gathering import checked, take_slices
+from xla_backend.lowering.helpers import Operand, aten
+from xla_backend.lowering.miscompiles import FAST_MIN_MAX
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import Operand, aten
-from xla_backend.nodes import tensors_in
 
 _INT64 = np.dtype(np.int64)
-
-
-def checked(ctx: Context, index: Array, size: int, *, wraps: bool = False) -> Array:
-    index = cast(index, _INT64)
-    ctx.check((index >= (-size if wraps else 0)) & (index < size))
-    return index
-
-
-def take_slices(ctx: Context, x: Array, dim: int, index: Array) -> Array:
-    """For an index of one dimension. XLA gathers whole rows quickly, and transposes to gather anything else."""
-
-    def by_rows(x: Array, axis: int) -> Array:
-        outer, length = math.prod(x.shape[:axis]), x.shape[axis]
-        rows = jnp.arange(outer)[:, None] * length + jnp.clip(index, 0, length - 1)
-        # Else the fused loop would work out the row number, and the row itself, again for each element.
-        rows = lax.optimization_barrier(rows.reshape(-1)) if axis < x.ndim - 1 else rows.reshape(-1)
-        source = lax.optimization_barrier(x.reshape(outer * length, -1))
-        taken: Array = source.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return taken.reshape(*x.shape[:axis], index.size, *x.shape[axis + 1 :])
-
-    return ctx.layouts.along(by_rows, x, dim) if ctx.on_cpu else jnp.take(x, index, dim, mode="clip")
 
 
 def _take(ctx: Context, x: Array, dim: int, index: Array) -> Any:
@@ -54,7 +35,10 @@ lowers(aten.index_select.default)(lambda ctx, x, dim, index: _take(ctx, jnp.atle
 
 @lowers(aten.repeat_interleave.Tensor)
 def _repeat_interleave(ctx: Context, repeats: Array) -> Array:
-    ctx.check((repeats >= 0) & (jnp.sum(repeats) == ctx.shape[0]))
+    ctx.check(
+        (repeats >= 0) & (jnp.sum(repeats) == ctx.shape[0]),
+        problem="repeats must not be negative, and must sum to output_size",
+    )
     return jnp.repeat(jnp.arange(repeats.size), repeats, total_repeat_length=ctx.shape[0])
 
 
@@ -79,7 +63,7 @@ def _refuse_masks(node: fx.Node) -> str | None:
 
 
 def _subscript(ctx: Context, x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
-    if "unsafe" in str(ctx.node.target):
+    if packet_of(ctx.node) in (aten._unsafe_index, aten._unsafe_index_put):
         return tuple(slice(None) if index is None else index for index in indices)
     return tuple(
         slice(None) if index is None else checked(ctx, index, size, wraps=True)
@@ -144,18 +128,22 @@ def _put_rows(ctx: Context, x: Array, dim: int, indices: Sequence[Array], values
     values = values if values.shape == shape else jnp.broadcast_to(values[(0,) * (values.ndim - len(shape))], shape)
 
     is_planar = len(picked) == len(indices) == x.ndim - 2 and dim == 2
-    if is_planar and ctx.layouts.order(values) == channels_last(x.ndim) and x.shape[1] >= VECTOR_LANES:
+    if is_planar and ctx.layouts.order(values) == channels_last(x.ndim) and x.shape[1] >= tuning.VECTOR_LANES:
         # The gradient of upsampling, between convolutions. Each pixel is a run already.
         order, images = channels_last(x.ndim), jnp.arange(len(x)).reshape(-1, *[1] * len(picked))
-        pixels = stored(ctx.layouts.permute(x, order)).at[images, *indices]
-        return ctx.layouts.restore(_combine(pixels, stored(ctx.layouts.permute(values, order)), accumulate), order)
+        pixels = row_major_barrier(ctx.layouts.permute(x, order)).at[images, *indices]
+        return ctx.layouts.restore(
+            _combine(pixels, row_major_barrier(ctx.layouts.permute(values, order)), accumulate), order
+        )
 
     def outermost(count: int, rank: int) -> tuple[int, ...]:
         return (*range(dim, dim + count), *range(dim), *range(dim + count, rank))
 
     order = outermost(len(indices), x.ndim)
-    rows = stored(ctx.layouts.permute(values, outermost(len(picked), values.ndim)))
-    return ctx.layouts.restore(_combine(stored(ctx.layouts.permute(x, order)).at[*indices], rows, accumulate), order)
+    rows = row_major_barrier(ctx.layouts.permute(values, outermost(len(picked), values.ndim)))
+    return ctx.layouts.restore(
+        _combine(row_major_barrier(ctx.layouts.permute(x, order)).at[*indices], rows, accumulate), order
+    )
 
 
 def _noting_patch(ctx: Context, result: Array, x: Array, dim: int, index: Array, values: Array) -> Array:
@@ -173,7 +161,7 @@ def _put(ctx: Context, x: Array, index: Array, source: Array, accumulate: bool) 
 def _masked_scatter(ctx: Context, x: Array, mask: Array, source: Array) -> Array:
     mask = jnp.broadcast_to(mask, ctx.shape)
     counts = jnp.cumsum(mask.reshape(-1), dtype=_INT64)
-    ctx.check(counts[-1] <= source.size)
+    ctx.check(counts[-1] <= source.size, problem="the mask selects more elements than the source has")
     return jnp.where(mask, jnp.take(source, counts.reshape(ctx.shape) - 1, mode="clip"), x) if source.size else x
 
 
@@ -204,7 +192,7 @@ def _index_reduce(
     ctx: Context, x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool
 ) -> Array:
     x = widen(jnp.atleast_1d(x))
-    return reduce_at(x, _slices(ctx, x, dim, index), widen(source), reduce, include_self)
+    return _reduce_at(ctx, x, _slices(ctx, x, dim, index), widen(source), reduce, include_self)
 
 
 @lowers(aten.embedding_renorm.default)
@@ -264,7 +252,7 @@ def _scatter_reduce(
     if not index.size:
         return x
     x = widen(jnp.atleast_1d(x))
-    return reduce_at(x, *_scatter_operands(ctx, x, dim, index, source), reduce, include_self)
+    return _reduce_at(ctx, x, *_scatter_operands(ctx, x, dim, index, source), reduce, include_self)
 
 
 lowers(aten.scatter_add.default)(
@@ -272,7 +260,7 @@ lowers(aten.scatter_add.default)(
 )
 
 
-def reduce_at(x: Array, where: Any, values: Array, reduce: str, include_self: bool) -> Array:
+def _reduce_at(ctx: Context, x: Array, where: Any, values: Array, reduce: str, include_self: bool) -> Array:
     if x.dtype == np.bool_:
         reduce = {"sum": "amax", "mean": "amax", "prod": "amin"}.get(reduce, reduce)
     if not include_self:
@@ -280,6 +268,8 @@ def reduce_at(x: Array, where: Any, values: Array, reduce: str, include_self: bo
         x = x.at[where].set(cast(neutral, x.dtype), mode="drop")
     method = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
     result: Array = getattr(x.at[where], method)(values, mode="drop")
+    if method in ("max", "min") and is_inexact(x.dtype) and FAST_MIN_MAX.affects(ctx.target):
+        return jnp.where((x != x).at[where].max(values != values, mode="drop"), np.nan, result)
     if reduce != "mean":
         return result
     counts = jnp.full(x.shape, include_self, _INT64).at[where].add(1, mode="drop")

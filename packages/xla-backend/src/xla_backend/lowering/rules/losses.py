@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
+from xla_backend.lowering.gathering import checked
+from xla_backend.lowering.helpers import aten
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.rules.indexing import checked
-from xla_backend.lowering.support import aten
 
 _NONE, _MEAN, _SUM = range(3)
 

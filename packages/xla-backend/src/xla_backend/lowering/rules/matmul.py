@@ -4,12 +4,12 @@ from typing import Any
 
 from jax import Array
 
+from xla_backend.graph.nodes import value_of
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
-from xla_backend.lowering.products import contract, matmul
+from xla_backend.lowering.helpers import Operand, aten
+from xla_backend.lowering.kernels.products import contract, matmul
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import Operand, aten
-from xla_backend.nodes import value_of
 
 lowers(aten.mm.default, aten.mm.dtype)(lambda ctx, x, y, *_: matmul(ctx, x, y))
 lowers(aten.mv.default, aten.dot.default)(lambda ctx, left, right: contract(ctx, left, right, -1, 0))

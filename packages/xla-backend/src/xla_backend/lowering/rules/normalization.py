@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from xla_backend.lowering.barriers import barrier
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
-from xla_backend.lowering.products import sum_over
+from xla_backend.lowering.helpers import aten, count_along, first_along
+from xla_backend.lowering.kernels.products import sum_over
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten, count_along, first_along
 
 
 def _mean_over(ctx: Context, axes: Sequence[int]) -> Callable[[Array], Array]:
@@ -41,7 +42,7 @@ def _normalize(ctx: Context, x: Array, mean: Array, scale: Array, weight: Array 
 def _layer_norm(
     ctx: Context, x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
 ) -> list[Array]:
-    x = ctx.layouts.fence(x)
+    x = ctx.kernel_boundary(x)
     mean, variance = _moments_over(ctx, x, tuple(range(x.ndim - len(shape), x.ndim)))
     scale = lax.rsqrt(variance + eps)
     return [_normalize(ctx, x, mean, scale, weight, bias), mean, scale]
@@ -59,15 +60,15 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> list[Array]:
-    planes = ctx.layouts.reshape(ctx.layouts.fence(x), (batch, channels, area))
+    planes = ctx.layouts.reshape(ctx.kernel_boundary(x), (batch, channels, area))
 
     def group_mean(values: Array) -> Array:
         """For each channel. A group is often too narrow for a vector, so the large sums leave channels apart."""
-        means = jnp.mean(lax.optimization_barrier(jnp.mean(values, 2)).reshape(batch, groups, -1), 2)
-        return lax.optimization_barrier(jnp.repeat(means, channels // groups, 1))[..., None]  # type: ignore[no-any-return]
+        means = jnp.mean(barrier(jnp.mean(values, 2)).reshape(batch, groups, -1), 2)
+        return barrier(jnp.repeat(means, channels // groups, 1))[..., None]
 
     pivot = jnp.repeat(first_along(planes, [2])[:, :: channels // groups], channels // groups, 1)
-    mean, variance = _moments(ctx, planes, lax.optimization_barrier(pivot), group_mean)
+    mean, variance = _moments(ctx, planes, barrier(pivot), group_mean)
     scale = lax.rsqrt(variance + eps)
     y = _normalize(ctx, planes, mean, scale, _per_channel(weight, planes), _per_channel(bias, planes))
     return [ctx.layouts.reshape(y, x.shape), *(each[:, :: channels // groups] for each in (mean, scale))]
@@ -94,7 +95,7 @@ def _batch_norm(
     eps: float,
 ) -> list[Any]:
     if training:
-        x = ctx.layouts.fence(x)
+        x = ctx.kernel_boundary(x)
         mean, variance = _moments_over(ctx, x, _other_axes(x))
     else:
         mean, variance = _per_channel(running_mean, x), _per_channel(running_var, x)
@@ -134,7 +135,7 @@ def _batch_norm_backward(
 ) -> list[Array]:
     mean = _per_channel(saved_mean if training else running_mean, x)
     scale = _per_channel(saved_scale if training else lax.rsqrt(widen(running_var) + eps), x)
-    axes, grad = _other_axes(x), ctx.map(widen, ctx.layouts.fence(grad))
+    axes, grad = _other_axes(x), ctx.map(widen, ctx.kernel_boundary(grad))
     normalized = ctx.map(lambda x, mean, scale: (widen(x) - mean) * scale, x, mean, scale)
     grad_bias = jnp.sum(grad, axes, keepdims=True)
     grad_weight = jnp.sum(ctx.map(lax.mul, grad, normalized), axes, keepdims=True)

@@ -11,17 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_backend.geometry import Sizes, channels_last
+from xla_backend.graph.geometry import Sizes, channels_last
+from xla_backend.lowering import tuning
+from xla_backend.lowering.barriers import barrier, divide
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_float, lowest, widen
-from xla_backend.lowering.miscompiles import after_crop
+from xla_backend.lowering.helpers import aten, pull_back
+from xla_backend.lowering.kernels.windows import Window
+from xla_backend.lowering.miscompiles import FOLDED_CROP, isolated, maximum
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.simplifier import divide
-from xla_backend.lowering.support import aten, pull_back
-from xla_backend.lowering.windows import Window
-
-# Up to here a window is unrolled into shifted slices, which XLA vectorises; its own windowed reduction it does not.
-_MAX_UNROLLED = 64
 
 
 def _to_channels_last(ctx: Context, x: Array, rank: int) -> Array:
@@ -34,7 +32,7 @@ def _from_channels_last(ctx: Context, x: Array) -> Array:
 
 def _reduce(ctx: Context, x: Any, fill: Any, combine: Callable[[Any, Any], Any], window: Window) -> Any:
     """Fold each window of a tuple of arrays."""
-    if ctx.on_cpu and window.area <= _MAX_UNROLLED:
+    if ctx.on_cpu and window.area <= tuning.MAX_UNROLLED_WINDOW:
         return functools.reduce(combine, zip(*map(window.taps, x, fill), strict=True))
     margins = [(0, 0), *window.margins(x[0].shape[1:-1]), (0, 0)]
     size, stride, dilation = ((1, *values, 1) for values in (window.size, window.stride, window.dilation))
@@ -56,7 +54,7 @@ def _larger(best: tuple[Array, Array], candidate: tuple[Array, Array]) -> tuple[
 def _max_pool(rank: int, ctx: Context, x: Array, *args: Any) -> list[Array | None]:
     window, x = Window.of(ctx.shape[-rank:], *args[:4]), widen(_to_channels_last(ctx, x, rank))
     if not ctx.wants(1):
-        (values,) = _reduce(ctx, (x,), (lowest(x.dtype),), lambda a, b: (lax.max(a[0], b[0]),), window)
+        (values,) = _reduce(ctx, (x,), (lowest(x.dtype),), lambda a, b: (maximum(ctx.target, a[0], b[0]),), window)
         return [_from_channels_last(ctx, values), None]
     positions = _flat_positions(x.shape[1:-1])
     values, chosen = _reduce(ctx, (x, positions), (lowest(x.dtype), -1), _larger, window)
@@ -66,7 +64,7 @@ def _max_pool(rank: int, ctx: Context, x: Array, *args: Any) -> list[Array | Non
 def _max_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
     extent, window = x.shape[-rank:], Window.of(grad.shape[-rank:], *args[:4])
     grad, chosen = widen(_to_channels_last(ctx, grad, rank)), _to_channels_last(ctx, args[-1], rank)
-    is_unrolled = ctx.on_cpu and math.prod(window.overlap) <= _MAX_UNROLLED
+    is_unrolled = ctx.on_cpu and math.prod(window.overlap) <= tuning.MAX_UNROLLED_WINDOW
     summed = _collect(grad, chosen, extent, window) if is_unrolled else _scatter(grad, chosen, extent)
     return _from_channels_last(ctx, summed)
 
@@ -78,18 +76,21 @@ def _scatter(grad: Array, chosen: Array, extent: Sizes) -> Array:
 
 
 def _collect(grad: Array, chosen: Array, extent: Sizes, window: Window) -> Array:
-    """Each element asks the few windows over it whether they chose it. Those of one stride's cell share them."""
+    """The gradient without a scatter: each input element sums the gradients of the windows that chose it.
+
+    The input is split into cells the size of a stride. All elements of a cell lie under the same few windows.
+    """
     rank, ones = len(extent), (1,) * len(extent)
     dims = list(zip(extent, window.padding, window.stride, strict=True))
     cells = tuple(math.ceil((length + pad) / step) for length, pad, step in dims)
     over_cell = Window(window.overlap, ones, ones, tuple(count - 1 for count in window.overlap), cells)
     grid = Window(ones, ones, ones, window.padding, tuple(map(operator.mul, cells, window.stride)))
     split = itertools.chain(*zip(cells, window.stride, strict=True))
-    own = lax.optimization_barrier(grid.pad(_flat_positions(extent), -2).reshape(1, *split, 1))
+    own = barrier(grid.pad(_flat_positions(extent), -2).reshape(1, *split, 1))
     inside = tuple(range(2, 2 * rank + 1, 2))
     offers = zip(over_cell.taps(grad), over_cell.taps(cast(chosen, own.dtype), -1), strict=True)
     terms = (jnp.where(lax.expand_dims(at, inside) == own, lax.expand_dims(part, inside), 0) for part, at in offers)
-    summed: Array = lax.optimization_barrier(functools.reduce(operator.add, terms))
+    summed: Array = barrier(functools.reduce(operator.add, terms))
     return summed.reshape(len(grad), *grid.positions, -1)[:, *(slice(pad, pad + length) for length, pad, _ in dims)]
 
 
@@ -107,17 +108,19 @@ def _divisors(window: Window, extent: Sizes, counts_padding: bool, override: int
 
 
 def _window_sums(ctx: Context, window: Window, x: Array) -> Array:
-    if ctx.on_cpu and window.area <= _MAX_UNROLLED:
-        return functools.reduce(operator.add, window.taps(x))
+    if ctx.on_cpu and window.area <= tuning.MAX_UNROLLED_WINDOW:
+        return functools.reduce(lax.add, window.taps(x))
     size, stride = (1, *window.size, 1), (1, *window.stride, 1)
-    return lax.reduce_window(after_crop(window.pad(x, 0)), cast(0, x.dtype), lax.add, size, stride, "VALID")  # type: ignore[no-any-return]
+    return lax.reduce_window(
+        isolated(FOLDED_CROP, ctx.target, window.pad(x, 0)), cast(0, x.dtype), lax.add, size, stride, "VALID"
+    )
 
 
 def _per_element(totals: Array, window: Window, extent: Sizes, counts_padding: bool, override: int | None) -> Array:
     divisors = cast(_divisors(window, extent, counts_padding, override), totals.dtype)
     if not is_float(totals.dtype):
         return lax.div(totals, jnp.broadcast_to(divisors, totals.shape))
-    return divide(totals, divisors.flat[0] if np.ptp(divisors) == 0 else jnp.asarray(divisors))
+    return divide(totals, np.ravel(divisors)[0] if np.ptp(divisors) == 0 else jnp.asarray(divisors))
 
 
 def _avg_pool(rank: int, ctx: Context, x: Array, *args: Any) -> Array:

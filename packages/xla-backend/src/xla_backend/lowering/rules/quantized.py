@@ -8,13 +8,13 @@ import torch
 from jax import Array, lax
 from torch import fx
 
+from xla_backend.graph.nodes import arguments, tensors_in
+from xla_backend.graph.symbols import expression_of
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
-from xla_backend.lowering.products import matmul
+from xla_backend.lowering.helpers import aten
+from xla_backend.lowering.kernels.products import matmul
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten
-from xla_backend.nodes import arguments, tensors_in
-from xla_backend.symbols import expression_of
 
 
 @lowers(aten._int_mm.default)

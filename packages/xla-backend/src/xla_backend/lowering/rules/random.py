@@ -1,7 +1,6 @@
 """Random numbers. Each call's seed is drawn from torch's generator."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,24 +10,17 @@ import torch
 from jax import Array, lax
 from torch import fx
 
+from xla_backend.graph.nodes import arguments, tensors_in
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import TORCH_DTYPES, cast, is_float, opmath, widen
+from xla_backend.lowering.helpers import Operand, aten, unit_uniform
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import Operand, aten
-from xla_backend.nodes import arguments, tensors_in
 
 
 def _refuse(node: fx.Node) -> str | None:
     if arguments(node).get("generator") is not None:
         return "it draws from a generator of its own"
     return "it draws complex numbers" if any(tensor.is_complex() for tensor in tensors_in(node)) else None
-
-
-def unit_uniform(ctx: Context, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """Uniform on [0, 1), with only as many bits as `dtype` holds exactly, so that none rounds up to 1."""
-    digits = 1 - round(math.log2(torch.finfo(TORCH_DTYPES[dtype]).eps))
-    bits = ctx.random_bits(shape) >> np.uint64(64 - digits)
-    return cast(cast(bits, np.dtype(np.int32 if digits < 32 else np.int64)), opmath(dtype)) * 2.0**-digits
 
 
 def _fine_uniform(ctx: Context) -> Array:
@@ -62,7 +54,7 @@ def _randn(ctx: Context, _like: Any = None) -> Array:
 )
 def _normal(ctx: Context, mean: Operand, std: Operand, *_: Any) -> Array:
     if isinstance(std, Array):
-        ctx.check(std >= 0)
+        ctx.check(std >= 0, problem="std is negative", depends_on=ctx.node.args[1:2])
     return _randn(ctx) * cast(std, opmath(ctx.dtype)) + cast(mean, opmath(ctx.dtype))
 
 
@@ -79,7 +71,7 @@ def _exponential(ctx: Context, _like: Array, rate: float) -> Array:
 @lowers(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor, refuse=_refuse)
 def _bernoulli(ctx: Context, *args: Operand) -> Array:
     chance = args[-1]
-    ctx.check((chance >= 0) & (chance <= 1))
+    ctx.check((chance >= 0) & (chance <= 1), problem="a probability is not between 0 and 1")
     return _fine_uniform(ctx) < chance  # type: ignore[no-any-return]
 
 
@@ -97,7 +89,8 @@ def _dropout(ctx: Context, x: Array, chance: float, training: bool | None) -> li
 
 @lowers(aten.randint.low, refuse=_refuse)
 def _randint(ctx: Context, low: int, high: int, *_: Any) -> Array:
-    return cast(lax.rem(ctx.random_bits(ctx.shape), np.uint64(high - low)), np.dtype(np.int64)) + low
+    bits = ctx.random_bits(ctx.shape, 64 if ctx.target.has_64_bits or ctx.dtype.itemsize == 8 else 32)
+    return cast(lax.rem(bits, cast(high - low, bits.dtype)), np.dtype(np.int64)) + low
 
 
 lowers(aten.randint.default, refuse=_refuse)(lambda ctx, high, _size: _randint(ctx, 0, high))
@@ -129,8 +122,9 @@ def _rrelu(
 
 @lowers(aten.multinomial.default, refuse=_refuse)
 def _multinomial(ctx: Context, weights: Array, count: int, replacement: bool) -> Array:
-    weights = cast(jnp.atleast_2d(weights), np.dtype(np.float64))
-    ctx.check((weights >= 0) & (weights < np.inf) & jnp.any(weights > 0, -1, keepdims=True))
+    weights = cast(jnp.atleast_2d(weights), np.dtype(np.float64) if ctx.target.has_64_bits else opmath(weights.dtype))
+    is_valid = (weights >= 0) & (weights < np.inf) & jnp.any(weights > 0, -1, keepdims=True)
+    ctx.check(is_valid, problem="the weights must be finite and not negative, and not all zero")
     if replacement or count == 1:
         totals = jnp.cumsum(weights, -1)
         # A sum in tree order can step where the weight is zero, which must never be drawn.

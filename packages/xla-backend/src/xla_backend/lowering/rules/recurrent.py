@@ -7,9 +7,9 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import widen
-from xla_backend.lowering.products import contract
+from xla_backend.lowering.helpers import aten, pull_back
+from xla_backend.lowering.kernels.products import contract
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten, pull_back
 
 _State = tuple[Array, Array]
 
@@ -19,9 +19,11 @@ def _layer(ctx: Context, reverse: bool, *operands: Array) -> tuple[Array, Array,
     x, input_weight, hidden_weight, bias, hidden, cell = map(widen, operands)
 
     def step(state: _State, drive: Array) -> tuple[_State, Array]:
-        admit, keep, candidate, emit = jnp.split(drive + contract(ctx, state[0], hidden_weight, -1, 1), 4, -1)
-        cell = lax.logistic(keep) * state[1] + lax.logistic(admit) * lax.tanh(candidate)
-        hidden = lax.logistic(emit) * lax.tanh(cell)
+        input_gate, forget_gate, cell_gate, output_gate = jnp.split(
+            drive + contract(ctx, state[0], hidden_weight, -1, 1), 4, -1
+        )
+        cell = lax.logistic(forget_gate) * state[1] + lax.logistic(input_gate) * lax.tanh(cell_gate)
+        hidden = lax.logistic(output_gate) * lax.tanh(cell)
         return (hidden, cell), hidden
 
     start = (hidden.reshape(hidden.shape[-2:]), cell.reshape(cell.shape[-2:]))

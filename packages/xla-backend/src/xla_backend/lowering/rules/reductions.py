@@ -9,18 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_backend.geometry import Dims
+from xla_backend.graph.geometry import Dims
+from xla_backend.lowering import tuning
+from xla_backend.lowering.barriers import divide
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
-from xla_backend.lowering.elementary import exp_of_shifted
-from xla_backend.lowering.products import reduce_over, sum_over
+from xla_backend.lowering.helpers import aten, axes_of, count_along, extreme, first_along, prims, refuse_complex
+from xla_backend.lowering.kernels.elementary import exp_of_shifted
+from xla_backend.lowering.kernels.products import reduce_over, sum_over
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.simplifier import divide
-from xla_backend.lowering.support import aten, axes_of, count_along, extreme, first_along, prims, refuse_complex
 
-_MIN_TWO_PASS = 32
-_MIN_LOOPED_LENGTH = 256
-_MIN_LOOPED_WIDTH = 4
 _FLOAT32_INTEGERS = 2**24
 
 
@@ -53,7 +51,11 @@ def _extreme(reduce: Callable[..., Array], ctx: Context, x: Array, dims: Dims = 
 
 def _position(name: str, ctx: Context, x: Array, dim: int | None, *_: bool) -> Array:
     x, dim = (x.reshape(-1), 0) if dim is None or not x.ndim else (x, dim % x.ndim)
-    if not ctx.on_cpu or not is_float(x.dtype) or not _MIN_TWO_PASS <= x.shape[dim] <= _FLOAT32_INTEGERS:
+    if (
+        not ctx.on_cpu
+        or not is_float(x.dtype)
+        or not tuning.MIN_TWO_PASS_ARGMAX_LENGTH <= x.shape[dim] <= _FLOAT32_INTEGERS
+    ):
         return getattr(jnp, f"arg{name}")(x, dim)  # type: ignore[no-any-return]
     # Two plain reductions of floats vectorise, and one over pairs does not. A NaN wins, so its place ranks lower still.
     x, length = widen(x), x.shape[dim]
@@ -119,7 +121,9 @@ def _running(scan: Callable[..., Array], combine: Any, ctx: Context, x: Array, d
 
     def along(x: Array, axis: int) -> Array:
         lines = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
-        if lines.shape[1] < _MIN_LOOPED_LENGTH or (len(lines) > 1 and lines.shape[2] < _MIN_LOOPED_WIDTH):
+        if lines.shape[1] < tuning.MIN_LOOPED_SCAN_LENGTH or (
+            len(lines) > 1 and lines.shape[2] < tuning.MIN_LOOPED_SCAN_WIDTH
+        ):
             return ctx.seal(scan(x, axis, dtype=x.dtype))
         # As in eager, the running value has double precision.
         wide = np.promote_types(x.dtype, np.float64) if is_inexact(x.dtype) else x.dtype

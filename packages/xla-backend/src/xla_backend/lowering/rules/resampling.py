@@ -12,13 +12,14 @@ from jax import Array
 from numpy.typing import NDArray
 from torch import fx
 
-from xla_backend.geometry import Sizes, per_dim
+from xla_backend.graph.geometry import Sizes, per_dim
+from xla_backend.graph.nodes import tensors_in
+from xla_backend.lowering.barriers import divide
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, widen
+from xla_backend.lowering.gathering import checked
+from xla_backend.lowering.helpers import aten, cubic_kernel, pull_back
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.simplifier import divide
-from xla_backend.lowering.support import aten, pull_back
-from xla_backend.nodes import tensors_in
 
 Taps: TypeAlias = tuple[NDArray[np.int64], NDArray[np.float64]]
 """For each output along one dimension, the inputs that it reads and their weights."""
@@ -107,7 +108,6 @@ def _fractional_max(rank: int, ctx: Context, x: Array, kernel: Sizes, _size: Siz
 def _in_planes(rank: int, ctx: Context, values: Array, positions: Array) -> tuple[Any, Array]:
     """The elements of a blank result that flat positions in each plane point to, and the values for them."""
     planes, area = math.prod(ctx.shape[:-rank]), math.prod(ctx.shape[-rank:])
-    ctx.check((positions >= 0) & (positions < area))
     chosen = jnp.zeros((planes, area), values.dtype).at[jnp.arange(planes)[:, None], positions.reshape(planes, -1)]
     return chosen, values.reshape(planes, -1)
 
@@ -118,7 +118,7 @@ def _max_backward(rank: int, ctx: Context, grad: Array, *args: Any) -> Any:
 
 
 def _unpool(rank: int, ctx: Context, x: Array, positions: Array, *_: Sizes) -> Any:
-    chosen, x = _in_planes(rank, ctx, x, positions)
+    chosen, x = _in_planes(rank, ctx, x, checked(ctx, positions, math.prod(ctx.shape[-rank:])))
     return chosen.set(x, mode="drop").reshape(ctx.shape)
 
 
@@ -133,12 +133,6 @@ _POOLS: dict[str, Callable[..., Any]] = {
 }
 for (_name, _rule), _rank in itertools.product(_POOLS.items(), (2, 3)):
     lowers(getattr(aten, _name.format(_rank)).default)(functools.partial(_rule, _rank))
-
-
-def cubic_kernel(distance: Any, sharpness: float) -> tuple[Any, Any]:
-    """Keys's cubic, for a distance below 1 and for one between 1 and 2."""
-    near = ((sharpness + 2) * distance - (sharpness + 3)) * distance * distance + 1
-    return near, (((distance - 5) * distance + 8) * distance - 4) * sharpness
 
 
 def _antialiasing_taps(radius: int, length: int, count: int, align_corners: bool, factor: float | None) -> Taps:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from xla_backend.graph.nodes import value_of
+from xla_backend.lowering.barriers import divide
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import JAX_DTYPES, cast, widen
+from xla_backend.lowering.gathering import checked
+from xla_backend.lowering.helpers import Operand, aten, extreme, refuse_half
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.rules.indexing import checked
-from xla_backend.lowering.simplifier import divide
-from xla_backend.lowering.support import Operand, aten, extreme, refuse_half
-from xla_backend.nodes import value_of
 
 
 @lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
@@ -59,6 +59,6 @@ def _histc(ctx: Context, x: Array, bins: int, low: Operand, high: Operand) -> An
         low, high = (extreme(reduce, x, (0,)) for reduce in (jnp.min, jnp.max))
         low, high = jnp.where(low == high, low - 1, low), jnp.where(low == high, high + 1, high)
     low, high = map(functools.partial(cast, dtype=x.dtype), (low, high))
-    ctx.check(jnp.isfinite(low) & jnp.isfinite(high))
+    ctx.check((abs(low) < np.inf) & (abs(high) < np.inf), problem="the range is not finite")
     chosen = jnp.minimum(cast(divide((x - low) * bins, high - low), np.dtype(np.int64)), bins - 1)
     return jnp.zeros(bins, np.int64).at[jnp.where((x >= low) & (x <= high), chosen, bins)].add(1, mode="drop")

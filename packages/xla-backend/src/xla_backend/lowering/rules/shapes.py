@@ -12,14 +12,14 @@ from jax import Array, lax
 from torch import fx
 from xla_transfer import dense_order
 
-from xla_backend._torch import is_synthetic_base
+from xla_backend._compat._torch import is_synthetic_base
+from xla_backend.graph.nodes import arguments, is_view, tensors_at, value_of
+from xla_backend.graph.symbols import free_symbols
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
-from xla_backend.lowering.miscompiles import after_crop, after_slice_update
+from xla_backend.lowering.helpers import Operand, aten, prims, pull_back
+from xla_backend.lowering.miscompiles import FOLDED_CROP, OVERLAPPING_UPDATE, isolated
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import Operand, aten, prims, pull_back
-from xla_backend.nodes import arguments, is_view, tensors_at, value_of
-from xla_backend.symbols import free_symbols
 
 
 @lowers(
@@ -126,7 +126,7 @@ def _constant_pad(ctx: Context, x: Array, pad: Sequence[int], value: Operand) ->
     widths += [(pad[index], pad[index + 1], 0) for index in range(len(pad) - 2, -1, -2)]
     order = ctx.layouts.order(x)
     padded = lax.pad(ctx.layouts.permute(x, order), cast(value, x.dtype), [widths[dim] for dim in order])
-    return ctx.layouts.restore(after_crop(padded) if min(pad, default=0) < 0 else padded, order)
+    return ctx.layouts.restore(isolated(FOLDED_CROP, ctx.target, padded) if min(pad, default=0) < 0 else padded, order)
 
 
 def _pad_edges(mode: str, ctx: Context, x: Array, pad: Sequence[int]) -> Array:
@@ -197,7 +197,7 @@ def _slice_scatter(
     dim, length, source = dim % x.ndim, x.shape[dim], cast(source, x.dtype)
     start = slice(start, end).indices(length)[0]
     if step == 1:
-        return after_slice_update(lax.dynamic_update_slice_in_dim(x, source, start, dim))
+        return isolated(OVERLAPPING_UPDATE, ctx.target, lax.dynamic_update_slice_in_dim(x, source, start, dim))
     written = _spread(jnp.ones(source.shape, np.bool_), False, dim, length, start, step)
     return jnp.where(written, _spread(source, 0, dim, length, start, step), x)
 
@@ -205,7 +205,7 @@ def _slice_scatter(
 @lowers(aten.select_scatter.default)
 def _select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: int) -> Any:
     written = lax.dynamic_update_index_in_dim(x, cast(source, x.dtype), index % x.shape[dim], dim % x.ndim)
-    return after_slice_update(written)
+    return isolated(OVERLAPPING_UPDATE, ctx.target, written)
 
 
 @lowers(aten.diagonal_scatter.default)
@@ -230,6 +230,10 @@ def _refuse_unknown_storage(node: fx.Node) -> str | None:
     given = arguments(node)
     base, offset = value_of(given["self"]), value_of(given["storage_offset"])
     size, stride = value_of(given["size"]), value_of(given["stride"])
+    if (
+        base.is_xla
+    ):  # It has no storage beyond its own elements, and torch_xla would ignore the order that they have here.
+        return None
     if free_symbols(*base.shape, *base.stride(), base.storage_offset(), *size, *stride, offset):
         return "it addresses a storage whose layout changes between calls"
     # Any other input may start elsewhere in its storage on the next call.
@@ -246,7 +250,9 @@ def _storage_and_positions(
 ) -> tuple[Array, Array, tuple[int, ...]]:
     base = value_of(ctx.node.args[0])
     order = dense_order(base.shape, base.stride())
-    assert order is not None
+    reach = (offset or 0) + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    if order is None or reach >= x.size:
+        raise IndexError("the view reaches outside its operand")
     positions = jnp.full(size, offset or 0)
     for dim, step in enumerate(stride):
         positions += lax.broadcasted_iota(np.int64, size, dim) * step

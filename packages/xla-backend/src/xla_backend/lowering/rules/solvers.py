@@ -9,16 +9,17 @@ from jax import Array, lax
 from jax.lax import linalg
 from torch import fx
 
+from xla_backend._compat._torch import LinAlgError
+from xla_backend.graph.nodes import arguments, tensors_in
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
+from xla_backend.lowering.helpers import adjoint, aten, diagonal_of, refuse_half
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import adjoint, aten, diagonal_of, refuse_half
-from xla_backend.nodes import arguments, tensors_in
 
 
 @lowers(aten._linalg_check_errors.default)
 def _check_errors(ctx: Context, info: Array, *_: Any) -> None:
-    ctx.check(info == 0)
+    ctx.check(info == 0, LinAlgError, "the matrix is singular, or not positive-definite")
 
 
 def _reported(ctx: Context, info: Array, check_errors: bool) -> Array:
@@ -62,7 +63,7 @@ def _lu_factor(ctx: Context, a: Array, check_errors: bool = False) -> list[Array
 
 
 def _row_order(ctx: Context, pivots: Array, rows: int) -> Array:
-    ctx.check((pivots >= 1) & (pivots <= rows))
+    ctx.check((pivots >= 1) & (pivots <= rows), problem="a pivot is out of range")
     return linalg.lu_pivots_to_permutation(jnp.clip(pivots - 1, 0, rows - 1), rows)
 
 
@@ -182,5 +183,5 @@ def _cholesky_solve(ctx: Context, b: Array, factor: Array, upper: bool) -> Array
 
 @lowers(aten.cholesky_inverse.default, refuse=refuse_half)
 def _cholesky_inverse(ctx: Context, factor: Array, upper: bool) -> Array:
-    ctx.check(diagonal_of(factor) != 0)
+    ctx.check(diagonal_of(factor) != 0, LinAlgError, "the factor is singular")
     return _cholesky_solve(ctx, _identity_like(factor), factor, upper)

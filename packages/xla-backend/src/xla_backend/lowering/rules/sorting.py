@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_float, widen
+from xla_backend.lowering.helpers import aten
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten
 
 _INT64 = np.dtype(np.int64)
 _LARGEST_RANK = 2**31 - 1

@@ -12,8 +12,8 @@ from jax.scipy import special
 
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
+from xla_backend.lowering.helpers import aten, compute, elementwise
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import aten, compute, elementwise
 
 
 def _in_float64(function: Callable[..., Array]) -> Callable[..., Array]:

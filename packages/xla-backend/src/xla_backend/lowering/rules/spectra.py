@@ -8,10 +8,11 @@ from jax import Array
 from jax.lax import linalg
 from jax.scipy.linalg import expm
 
+from xla_backend._compat._torch import LinAlgError
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
+from xla_backend.lowering.helpers import adjoint, aten, refuse_half
 from xla_backend.lowering.registry import lowers
-from xla_backend.lowering.support import adjoint, aten, refuse_half
 
 
 def _identity(ctx: Context, result: int) -> Array:
@@ -52,7 +53,7 @@ def _svd(ctx: Context, a: Array, full_matrices: bool, with_vectors: bool) -> Any
 
 def _finite(ctx: Context, a: Array) -> Array:
     """Eager raises on other matrices, and LAPACK may never return from one."""
-    ctx.check(jnp.isfinite(a))
+    ctx.check(jnp.isfinite(a), LinAlgError, "the matrix is not finite")
     return jnp.where(jnp.isfinite(a), a, 0)
 
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_backend.lowering import elementary
-from xla_backend.lowering.simplifier import divide
-from xla_backend.lowering.support import aten, elementwise
+from xla_backend.lowering.barriers import barrier, divide
+from xla_backend.lowering.helpers import aten, elementwise
+from xla_backend.lowering.kernels import elementary
 
 _NAMED_ALIKE = "acos acosh asin asinh atan atanh cos cosh erf erfc expm1 log1p rsqrt sin sinh sqrt tan tanh"
 
@@ -34,7 +34,7 @@ def _erfinv(x: Array) -> Array:
 def _atan2(y: Array, x: Array) -> Array:
     if y.dtype != np.float32:
         # XLA makes atan(y / x) of it wherever it takes `x` for positive, zero included.
-        return jnp.arctan2(y, lax.optimization_barrier(jnp.asarray(x)))
+        return jnp.arctan2(y, barrier(jnp.asarray(x)))
     # XLA vectorises atan, and calls the C library for each element of atan2.
     rise, run = jnp.abs(y), jnp.abs(x)
     is_steep = rise > run
@@ -53,7 +53,6 @@ def _sigmoid(x: Array) -> Array:
 
 elementwise(aten.sigmoid.default)(_sigmoid)
 elementwise(aten.silu.default)(lambda x: x / (1 + lax.exp(-x)))
-elementwise(aten.relu.default, seals=False)(lambda x: jnp.maximum(x, 0))
 elementwise(aten.leaky_relu.default)(lambda x, slope: jnp.where(x > 0, x, x * slope))
 elementwise(aten.hardshrink_backward.default)(lambda grad, x, limit: jnp.where(abs(x) <= limit, 0, grad))
 elementwise(aten.threshold_backward.default, seals=False)(lambda grad, x, threshold: jnp.where(x <= threshold, 0, grad))

@@ -1,0 +1,193 @@
+"""Every private torch name that the backend uses."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException as TracingError
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, ViewBaseAOTInput
+from torch._functorch.compile_utils import fx_graph_cse
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+__all__ = [
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TracingError",
+    "core_aten_decompositions",
+    "get_decompositions",
+    "tree_leaves",
+    "tree_map",
+]
+
+to_dlpack: Callable[[torch.Tensor], Any] = torch._C._to_dlpack
+from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
+assert_async: Callable[..., None] = torch._assert_async
+unflatten: Callable[[torch.Tensor, list[torch.Tensor]], Sequence[torch.Tensor]] = torch._utils._unflatten_dense_tensors
+foreach_copy_: Callable[..., Any] = torch._foreach_copy_
+storage_identity: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+LinAlgError: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
+minimum_cut: Callable[..., tuple[fx.GraphModule, fx.GraphModule]] = min_cut_rematerialization_partition
+merge_common_subexpressions: Callable[[fx.Graph], fx.Graph] = fx_graph_cse
+
+_STATIC_MODE = FakeTensorMode()
+
+
+def native_library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def trace_to_aten(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compile_graph: Callable[[fx.GraphModule], Callable[..., Any]],
+    decompositions: Mapping[OpOverload, Callable[..., Any]],
+    partition_fn: Callable[..., Any],
+) -> Callable[..., Any]:
+    """Run AOTAutograd, which calls `compile_graph` on each functional ATen graph that it makes."""
+
+    def compile_boxed(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+        run = compile_graph(graph)
+
+        def boxed(args: list[Any]) -> Any:
+            return run(*args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    backend = aot_autograd(
+        fw_compiler=compile_boxed,
+        decompositions=dict(decompositions),
+        partition_fn=partition_fn,
+        keep_inference_input_mutations=True,
+    )
+    return backend(module, example_inputs)
+
+
+def recomputing_before_products() -> contextlib.AbstractContextManager[None]:
+    """Lets `minimum_cut` recompute a cheap operator even where a product then needs its result stored."""
+    return functorch_config.patch(ban_recompute_materialized_backward=False)  # type: ignore[no-any-return]
+
+
+def traced_graph_updates_inputs() -> bool:
+    """Of the graph that AOTAutograd has just traced for Dynamo."""
+    context = torch._guards.TracingContext.try_get()
+    return bool(context and context.fw_metadata and any(each.mutates_data for each in context.fw_metadata.input_info))
+
+
+def lazy_module(attributes: torch.nn.Module | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+    """A module that generates its Python code only if it is called."""
+    return _LazyGraphModule(attributes, graph)
+
+
+def generated_forward(module: fx.GraphModule) -> Callable[..., Any]:
+    """The module's code as it stands now, as a function that skips the overhead of calling a module."""
+    module.recompile()
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
+
+
+def is_operator_name(name: str) -> bool:
+    """Whether "sin", "aten.sin", "aten::sin" or "aten.sin.default" names an operator that is registered."""
+    parts = name.replace("::", ".").split(".")
+    known = (registered.partition(".")[0].split("::") for registered in torch._C._dispatch_get_all_op_names())
+    higher_order = (["higher_order", op] for op in torch._ops._higher_order_ops)
+    return any(parts[:2] == op or parts[0] == op[1] for op in (*known, *higher_order))
+
+
+def fake_tensor(
+    shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if offset:
+            storage = meta.new_empty(offset + meta.untyped_storage().nbytes() // dtype.itemsize)
+            meta = storage.as_strided(shape, strides, offset)
+        return FakeTensor(_STATIC_MODE, meta, device)
+
+
+def static_fake_mode() -> FakeTensorMode:
+    """One that can still give a data-dependent size a symbol."""
+    mode: FakeTensorMode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    return mode
+
+
+def outside_tracing() -> contextlib.AbstractContextManager[Any]:
+    """Where operators run for real, though torch is tracing."""
+    return _disable_current_modes()
+
+
+def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
+    values = (value for node in graph.nodes for value in tree_leaves(node.meta.get("val")))
+    mode: FakeTensorMode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), _STATIC_MODE)
+    return mode
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def functional_overloads(op: Any) -> list[Any]:
+    """A packet stands for all of its overloads that write to no argument, and anything else for itself."""
+    if not isinstance(op, OpOverloadPacket):
+        return [op]
+    return [overload for name in op.overloads() if not schema(overload := getattr(op, name)).is_mutable]
+
+
+def evaluate(expression: sympy.Basic, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+    """The expression's value by Python's arithmetic. Given proxies, this emits FX nodes."""
+    return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
+
+
+def is_unbacked(symbol: sympy.Symbol) -> bool:
+    """Whether the symbol stands for a number that only the data decides."""
+    return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
+
+
+def is_marked_as_state(tensor: torch.Tensor) -> bool:
+    """Dynamo marks the buffers and optimizer state that it meets, and so does `mark_static_address`."""
+    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
+def is_synthetic_base(placeholder: fx.Node) -> bool:
+    """Whether AOTAutograd made this input of the whole storage that several of the user's inputs share."""
+    return isinstance(placeholder.meta.get("desc"), SyntheticBaseAOTInput | ViewBaseAOTInput)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def graph_breaks() -> list[Any]:
+    """Dynamo's own list, which grows with each break. Each has a `reason` and a `user_stack`."""
+    return torch._dynamo.utils.graph_break_reasons
+
+
+def is_compiled(function: Callable[..., Any]) -> bool:
+    return isinstance(function, torch._dynamo.OptimizedModule) or hasattr(function, "_torchdynamo_orig_callable")
+
+
+def preserving_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
+
+
+def capturing_data_dependent_sizes() -> contextlib.AbstractContextManager[None]:
+    return torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Once a graph: partition it, and write the host program."""

@@ -1,0 +1,43 @@
+"""Results that the caller can hold go into torch's own memory, where they can be resized and freed like any tensor."""
+
+import operator
+
+import torch
+from torch import fx
+
+from xla_backend.graph import marks
+from xla_backend.graph.nodes import base_of, is_mutation, tensors_in
+from xla_backend.telemetry.counters import count_copy
+
+
+def copy_out_results(host: fx.GraphModule) -> None:
+    """Values that only reach a fallback, another partition or the backward pass stay where the runtime put them."""
+    graph = host.graph
+    returned = [node for node in graph.output_node().all_input_nodes if not marks.IS_SAVED.of(node)]
+    # An operator that writes to an argument may resize it, or give its storage to an input.
+    writers = [node for node in graph.nodes if is_mutation(node) and not _is_write_back(node)]
+    reachable = [*returned, *(operand for writer in writers for operand in writer.all_input_nodes)]
+    for base in dict.fromkeys(map(base_of, reachable)):
+        if _may_be_the_runtimes(base) and all(tensor.is_cpu for tensor in tensors_in(base)):
+            last = graph.find_nodes(op="placeholder")[-1] if base.op == "placeholder" else base
+            with graph.inserting_after(last):
+                owned = graph.call_function(_in_torchs_memory, (base,))
+            owned.meta["val"] = base.meta["val"]
+            base.replace_all_uses_with(owned, lambda user, owned=owned: user is not owned)  # type: ignore[misc]
+
+
+def _is_write_back(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten.copy_.default or bool(marks.WRITTEN_ARGUMENT.of(node))
+
+
+def _may_be_the_runtimes(node: fx.Node) -> bool:
+    if node.op == "placeholder":  # A backward pass may return, as a gradient, a tensor that was saved for it.
+        return bool(marks.IS_RECEIVED.of(node) and tensors_in(node))
+    return node.target is operator.getitem and node.all_input_nodes[0].op == "call_module"
+
+
+def _in_torchs_memory(result: torch.Tensor) -> torch.Tensor:
+    if result.untyped_storage().resizable():
+        return result
+    count_copy("a result goes to torch's own memory", result.nbytes)
+    return result.clone()

@@ -1,0 +1,1 @@
+"""Once a shape, and on each call: find, compile and run an executable."""

@@ -1,0 +1,1 @@
+"""Facts about FX graphs, and the means to edit them."""

@@ -1,0 +1,64 @@
+"""Checked indices, and gathering along one dimension."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+
+from xla_backend._compat._torch import tree_leaves
+from xla_backend.graph.nodes import arguments, packet_of, packets_named
+from xla_backend.lowering.barriers import barrier
+from xla_backend.lowering.context import Context
+from xla_backend.lowering.dtypes import cast
+
+aten = torch.ops.aten
+
+# For any other operator, eager raises a RuntimeError.
+_RAISE_INDEX_ERROR = packets_named(
+    "embedding embedding_renorm index index_copy index_fill index_put nll_loss2d_backward nll_loss2d_forward "
+    "nll_loss_backward nll_loss_forward put take"
+)
+_INDEX_ARGUMENTS = ("index", "indices", "sorter", "target")
+
+
+def checked(ctx: Context, index: Array, size: int, *, wraps: bool = False) -> Array:
+    """The index as int64. XLA clamps or drops one that is out of range, so the call is made to fail."""
+    index, valid = cast(index, np.dtype(np.int64)), range(-size if wraps else 0, size)
+    given = arguments(ctx.node)
+    sources = tree_leaves([given.get(name) for name in _INDEX_ARGUMENTS])
+    problem = f"index out of range for a dimension of size {size}"
+    ctx.check((index >= valid.start) & (index < size), _index_error(ctx), problem, depends_on=sources, valid=valid)
+    return index
+
+
+def _index_error(ctx: Context) -> type[Exception]:
+    if packet_of(ctx.node) in (aten.index_select, aten.index_add, aten.index_reduce):
+        return _error_along_dimension(ctx)
+    return IndexError if packet_of(ctx.node) in _RAISE_INDEX_ERROR else RuntimeError
+
+
+def _error_along_dimension(ctx: Context) -> type[Exception]:
+    """Eager's kernels for these differ, by the dimension that is indexed."""
+    given = arguments(ctx.node)
+    dim, rank = given["dim"], max(given["self"].meta["val"].ndim, 1)
+    if packet_of(ctx.node) is aten.index_select:
+        return RuntimeError if dim % rank == 1 else IndexError
+    is_scatter = packet_of(ctx.node) is aten.index_add and rank > 1 and dim % rank in (0, rank - 1)
+    return RuntimeError if is_scatter else IndexError
+
+
+def take_slices(ctx: Context, x: Array, dim: int, index: Array) -> Array:
+    """For an index of one dimension. XLA gathers whole rows quickly, and transposes to gather anything else."""
+
+    def by_rows(x: Array, axis: int) -> Array:
+        outer, length = math.prod(x.shape[:axis]), x.shape[axis]
+        rows = jnp.arange(outer)[:, None] * length + jnp.clip(index, 0, length - 1)
+        # Else the fused loop would work out the row number, and the row itself, again for each element.
+        rows = barrier(rows.reshape(-1)) if axis < x.ndim - 1 else rows.reshape(-1)
+        source = barrier(x.reshape(outer * length, -1))
+        taken: Array = source.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return taken.reshape(*x.shape[:axis], index.size, *x.shape[axis + 1 :])
+
+    return ctx.layouts.along(by_rows, x, dim) if ctx.on_cpu else jnp.take(x, index, dim, mode="clip")

@@ -1,0 +1,1 @@
+"""Methods for the operators whose form decides their speed or their precision."""

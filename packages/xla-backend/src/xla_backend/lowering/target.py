@@ -1,0 +1,63 @@
+"""What a program is lowered for."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import jax
+import torch
+from jax import lax
+
+# The release of jaxlib whose XLA is as old as that of torch_xla 2.9.
+_TORCH_XLA_RELEASE = (0, 7)
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: str = "cpu"
+    """Either "cpu", "cuda", or the name of another accelerator."""
+    # On the CPU the default is already full precision, and asking for more selects a far slower matrix-vector kernel.
+    matmul_precision: lax.Precision = lax.Precision.DEFAULT
+    conv_precision: lax.Precision = lax.Precision.DEFAULT
+    is_tuned: bool = True
+    """False for another compiler, which gets each operator in its plainest form."""
+    has_fast_bfloat16: bool = True
+    """False where products in bfloat16 are emulated, and slower than those in float32."""
+    in_torch_xla: bool = False
+    """Whether torch_xla's XLA compiles it. That one is older than jaxlib's, and has no LAPACK."""
+
+    @classmethod
+    def for_cpu(cls) -> Self:
+        return cls(has_fast_bfloat16=torch.backends.cpu.get_cpu_capability() != "AVX2")
+
+    @classmethod
+    def for_cuda(cls, *, is_tuned: bool = True) -> Self:
+        """XLA's default for float32 on a GPU is TF32, which torch uses only where its settings say so."""
+        settings = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+        matmul, conv = (lax.Precision.DEFAULT if setting == "tf32" else lax.Precision.HIGHEST for setting in settings)
+        return cls("cuda", matmul, conv, is_tuned)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.is_tuned and self.platform == "cpu"
+
+    @property
+    def xla_release(self) -> tuple[int, ...]:
+        return _TORCH_XLA_RELEASE if self.in_torch_xla else jax.__version_info__
+
+    @property
+    def has_64_bits(self) -> bool:
+        """Other accelerators emulate 64-bit arithmetic, and get it only where the user's tensors have it."""
+        return self.platform in ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class CudaTarget(Target):
+    fuses_attention: bool = False
+    is_deterministic: bool = False
+
+    @classmethod
+    def current(cls, has_fused_attention: bool) -> Self:
+        """What torch's settings ask for now."""
+        base, is_deterministic = Target.for_cuda(), torch.are_deterministic_algorithms_enabled()
+        fuses = has_fused_attention and torch.backends.cuda.cudnn_sdp_enabled() and not is_deterministic
+        return cls(**vars(base), fuses_attention=fuses, is_deterministic=is_deterministic)

@@ -1,0 +1,1 @@
+"""Our own decompositions, which apply while AOTAutograd traces."""

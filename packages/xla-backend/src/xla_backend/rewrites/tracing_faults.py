@@ -1,0 +1,68 @@
+"""Where torch's own tracing loses a check, fails on a valid program, or predicts strides that no tensor can have."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from xla_backend._compat._torch import OpOverload
+from xla_backend.graph.nodes import all_nodes
+from xla_backend.graph.symbols import expression_of
+from xla_backend.runtime import Decompositions
+
+aten = torch.ops.aten
+
+
+def mend_dynamo_graph(module: fx.GraphModule) -> None:
+    """For what is gone, or has gone wrong, before any decomposition could see it."""
+    for node in all_nodes(module):
+        owner = node.graph.owning_module
+        assert owner
+        if node.target is F.one_hot:
+            node.target = _checked_one_hot
+            owner.recompile()
+        elif node.target is torch.ops.higher_order.scan and torch.is_grad_enabled():
+            _copy_results(getattr(owner, str(node.all_input_nodes[0].target)))
+
+
+def _checked_one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """Some versions trace it as a comparison, which gives zeros for a class that eager raises on."""
+    encoded: Tensor = F.one_hot(input, num_classes)
+    in_range = (input >= 0) & (input < encoded.shape[-1])
+    aten._assert_async.msg(in_range.all(), "Class values must be non-negative and smaller than num_classes.")
+    return encoded
+
+
+def _copy_results(body: fx.GraphModule) -> None:
+    """A scan's gradient may save one of the body's results as a further result, and then rejects the two as aliases."""
+    output = body.graph.output_node()
+    with body.graph.inserting_before(output):
+        output.args = fx.node.map_arg(output.args, lambda result: body.graph.call_function(torch.clone, (result,)))
+    body.recompile()
+
+
+def _into_dense(op: OpOverload, otherwise: Callable[..., Any] | None, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch predicts that the result keeps an expanded operand's strides, so that its elements would overlap."""
+    steps = zip(map(expression_of, x.shape), map(expression_of, x.stride()), strict=True)
+    if any(stride == 0 and size != 1 for size, stride in steps) and expression_of(x.numel()) != 0:
+        return op(x.contiguous(), *args, **kwargs)
+    return otherwise(x, *args, **kwargs) if otherwise else NotImplemented
+
+
+def _number_is_in(number: Any, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """torch 2.9's decomposition leaves an in-place operator in the graph."""
+    found: Tensor = (candidates == number).any()
+    return ~found if invert else found
+
+
+_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
+
+
+def mended(table: Decompositions) -> Decompositions:
+    """`table`, with these faults worked around."""
+    scatters = {op: functools.partial(_into_dense, op, table.get(op)) for op in _SCATTERS}
+    membership = {aten.isin.Scalar_Tensor: _number_is_in} if aten.isin.Scalar_Tensor in table else {}
+    return {**table, **scatters, **membership}

@@ -1,0 +1,1 @@
+"""Cutting a training graph into its forward and backward passes."""

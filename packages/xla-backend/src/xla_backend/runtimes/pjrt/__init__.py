@@ -1,0 +1,26 @@
+"""The runtime for `cpu` and `cuda` tensors: our own lowering, on XLA as jaxlib ships it."""
+
+import functools
+
+import torch
+
+from xla_backend._compat._torch import trace_to_aten
+from xla_backend.lowering.decomposing import decompositions
+from xla_backend.lowering.emit import emit
+from xla_backend.rewrites.decompositions.attention_dropout import ATTENTION_DECOMPOSITIONS
+from xla_backend.rewrites.passes.grouped_heads import share_grouped_heads
+from xla_backend.rewrites.passes.linalg_checks import unwrap_linalg_checks
+from xla_backend.rewrites.passes.partial_writes import write_back_parts
+from xla_backend.rewrites.training.channels_last import cut_saving_channels_last
+from xla_backend.runtime import Pipeline
+from xla_backend.runtimes.pjrt.pjrt_runtime import runtime_for
+
+__all__ = ["pipeline"]
+
+
+def pipeline(device: torch.device, *, holds_state: bool = False) -> Pipeline:
+    """With `holds_state`, a tensor that is updated in place may move to XLA's memory."""
+    passes = (unwrap_linalg_checks, share_grouped_heads, write_back_parts)
+    trace = functools.partial(trace_to_aten, partition_fn=cut_saving_channels_last)
+    table = {**decompositions(), **ATTENTION_DECOMPOSITIONS}
+    return Pipeline(runtime_for(device, holds_state), device, table, passes, trace, emit)

@@ -1,0 +1,1 @@
+"""Counting and reporting what the backend does."""
