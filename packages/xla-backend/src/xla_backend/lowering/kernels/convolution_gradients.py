@@ -121,7 +121,7 @@ def _weight_by_im2col(gradient: Gradient) -> Array:
 
 def _suits_taps(gradient: Gradient) -> bool:
     ctx, _, x, window, groups, _ = gradient
-    return ctx.on_cpu and groups == 1 and len(window.size) < 3 and im2col.fits(x, window)
+    return ctx.on_cpu and groups == 1 and len(window.size) < 3 and im2col.can_gather(ctx, x, window)
 
 
 def _weight_by_taps(gradient: Gradient) -> Array:

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from xla_backend.lowering import tuning
 from xla_backend.lowering.barriers import barrier, row_major_barrier
+from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
 from xla_backend.lowering.kernels.convolution_problem import Convolution
 from xla_backend.lowering.kernels.products import contract
@@ -19,8 +20,12 @@ def is_cheap(positions: int, outputs: int, window: Window) -> bool:
     return window.area == 1 or window.is_tiling or (positions <= outputs and window.area <= tuning.MAX_IM2COL_TAPS)
 
 
-def fits(x: Array, window: Window) -> bool:
-    return len(x) * math.prod(window.positions) * window.area * x.shape[-1] <= tuning.MAX_IM2COL_SIZE
+def can_gather(ctx: Context, x: Array, window: Window) -> bool:
+    """Whether to copy out every window by a gather. That of torch_xla's XLA is too slow."""
+    return (
+        not ctx.target.in_torch_xla
+        and len(x) * math.prod(window.positions) * window.area * x.shape[-1] <= tuning.MAX_IM2COL_SIZE
+    )
 
 
 def suits(conv: Convolution) -> bool:
@@ -43,7 +48,13 @@ def suits_taps(conv: Convolution) -> bool:
     """XLA's kernel has no bfloat16 form, and a wide product in that type repays copying out every window."""
     is_fast_half = conv.x.dtype == jnp.bfloat16 and conv.ctx.target.has_fast_bfloat16
     is_wide = conv.outputs >= tuning.MIN_BFLOAT16_IM2COL_OUTPUTS and conv.x.shape[-1] >= tuning.VECTOR_LANES
-    return conv.is_dense_on_cpu and is_fast_half and is_wide and fits(conv.x, conv.window) and not suits(conv)
+    return (
+        conv.is_dense_on_cpu
+        and is_fast_half
+        and is_wide
+        and can_gather(conv.ctx, conv.x, conv.window)
+        and not suits(conv)
+    )
 
 
 def by_taps(conv: Convolution) -> Array:

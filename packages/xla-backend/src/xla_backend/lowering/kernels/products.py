@@ -171,7 +171,7 @@ def sum_over(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
 def reduce_over(ctx: Context, reduce: Callable[..., Array], x: Array, axes: Sequence[int]) -> Array:
     """`reduce(x, axes)`, with the reduced dimensions kept."""
     is_along_rows = tuple(axes) == (x.ndim - 1,) and x.size >= tuning.MIN_KERNEL_BOUNDARY_SIZE
-    if ctx.on_cpu and is_along_rows and LIBRARY_REDUCTIONS.affects(ctx.target):
+    if ctx.on_cpu and is_along_rows and LIBRARY_REDUCTIONS.affects(ctx.target) and not ctx.target.in_torch_xla:
         # XLA's own loop along a row takes one element at a time. Slabs of the row combine a vector at a time.
         while (slabs := _reduction_slabs(x.shape[-1])) > 1:
             x = barrier(reduce(x.reshape(*x.shape[:-1], slabs, -1), -2))

@@ -34,6 +34,8 @@ def tile_size(conv: Convolution) -> int | None:
     is_plain_3x3 = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     if not (conv.is_dense_on_cpu and is_plain_3x3 and opmath(x.dtype) == np.float32):
         return None
+    if ctx.target.in_torch_xla:  # Its XLA fuses across barriers, and so computes each transform many times over.
+        return None
     channels = (x.shape[-1], conv.outputs)
     is_narrow = all(count in tuning.NARROW_WINOGRAD_CHANNELS for count in channels)
     is_wide = min(channels) >= tuning.MIN_WINOGRAD_CHANNELS

@@ -109,7 +109,8 @@ def _divisors(window: Window, extent: Sizes, counts_padding: bool, override: int
 
 def _window_sums(ctx: Context, window: Window, x: Array) -> Array:
     if ctx.on_cpu and window.area <= tuning.MAX_UNROLLED_WINDOW:
-        return functools.reduce(lax.add, window.taps(x))
+        total: Array = functools.reduce(operator.add, window.taps(x))
+        return total
     size, stride = (1, *window.size, 1), (1, *window.stride, 1)
     return lax.reduce_window(
         isolated(FOLDED_CROP, ctx.target, window.pad(x, 0)), cast(0, x.dtype), lax.add, size, stride, "VALID"

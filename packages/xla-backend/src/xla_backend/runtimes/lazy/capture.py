@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch_xla.runtime as xr
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from xla_backend._compat import _torch
 from xla_backend._compat._torch import tree_leaves, tree_map
 from xla_backend.graph.nodes import all_nodes
+from xla_backend.rewrites.training.channels_last import cut_saving_channels_last
 from xla_backend.rewrites.training.cut import cut
 from xla_backend.runtime import Decompositions
 from xla_backend.runtimes.lazy import _torch_xla
@@ -68,7 +70,7 @@ def _cut_saving_random_results(joint: fx.GraphModule, *args: Any, **kwargs: Any)
             for result in (node, *(user for user in node.users if user.target is operator.getitem)):
                 result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     with _torch_xla.recomputing_views():
-        return cut(joint, *args, **kwargs)
+        return (cut_saving_channels_last if xr.device_type() == "CPU" else cut)(joint, *args, **kwargs)
 
 
 def _max_pool(with_indices: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:
