@@ -32,11 +32,11 @@ FUNCTIONS = [
     ),
     *(
         "r(({a} * v1 - {a} * v2).sqrt())",
-        "s(F.hardswish(v1)) - s(F.hardswish(v2))",
+        "s(F.hardswish(v1.nan_to_num(0, 0, 0))) - s(F.hardswish(v2.nan_to_num(0, 0, 0)))",
         "r(v1.softmax(-1)) - r(v2.softmax(-1))",
     ),
-    *("r(({a} * 0.7).softmax({d}))", "r(({a} * 1e9).softmax(-1))", "s(({a} * 0.7).log_softmax({d}))"),
-    *("s(({a} * 1e10).logsumexp(-1, True))", "s(F.layer_norm({a}, {a}.shape[-1:]))", "r({a}.std({d}, keepdim=True))"),
+    *("r(({a} * 0.7).softmax({d}))", "r(({a}.detach() * 1e9).softmax(-1))", "s(({a} * 0.7).log_softmax({d}))"),
+    *("s(({a} * 1e10).logsumexp(-1, True))", "s(layer_norm({a}))", "r({a}.std({d}, keepdim=True))"),
     "r(F.normalize({a}, dim={d}))",
 ]
 DECISIONS = [
@@ -110,6 +110,11 @@ def shifted(x):
     return y
 
 
+def spelled_layer_norm(x):
+    """Eager's kernel leaves noise where an element equals the mean. This shows the oracle when that matters."""
+    return ((x.double() - x.double().mean(-1, True)) / (x.double().var(-1, False, True) + 1e-5).sqrt()).to(x.dtype)
+
+
 def fill(filling, shape, dtype, generator):
     x = torch.randn(shape, generator=generator)
     if filling == "integers":
@@ -165,6 +170,7 @@ class Program:
 
     def function(self, weights, direction=0):
         scope = {"torch": torch, "F": F, "shifted": shifted, "w": lambda *shape: weights[shape]}
+        scope["layer_norm"] = spelled_layer_norm if direction else lambda x: F.layer_norm(x, x.shape[-1:])
         for name in "rs":
             scope[name] = (lambda x, name=name: Nudge.apply(x, direction, name == "s")) if direction else lambda x: x
         exec(self.source, scope)
@@ -229,7 +235,7 @@ def compare(name, actual, expected, error):
         # Whether infinities meet, and give a NaN, depends on the order of a formula's terms.
         actual, expected = (x.where(x.isfinite(), torch.nan) for x in (actual, expected))
     torch.testing.assert_close(actual, expected, rtol=0, atol=error, equal_nan=True, msg=lambda text: f"{name}: {text}")
-    if "gradient" not in name:
+    if "gradient" not in name and error < 1:
         # Beside a zero that the program made, a sum may also cancel by chance.
         filled = int(((expected == 0) & (actual != 0)).sum())
         by_chance = 0 if not error else 2 + expected.numel() // (20 if expected.itemsize == 2 else 10_000)

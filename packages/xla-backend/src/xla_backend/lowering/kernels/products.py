@@ -117,6 +117,9 @@ def _suits_swapping(product: _Product) -> bool:
     (rows, depth), columns, lanes = left.shape[-2:], right.shape[-1], tuning.VECTOR_LANES
     if not (ctx.on_cpu and _is_flipped(ctx, right) and left.dtype in (np.float32, jnp.bfloat16)):
         return False
+    if ctx.target.in_torch_xla:
+        # Its XLA copies the right operand on every call, which costs more than transposing both sides of the product.
+        return rows * (depth + columns) < depth * columns
     is_few = rows <= lanes if left.dtype == np.float32 else rows == lanes
     fills_lanes = rows % (2 * lanes) == 0 and rows <= tuning.MAX_SWAPPED_ROWS
     is_narrow = columns <= tuning.MAX_SWAPPED_WIDENING * depth

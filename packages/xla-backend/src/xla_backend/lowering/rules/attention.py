@@ -1,5 +1,6 @@
 """Scaled dot-product attention, under each name that torch's CPU and CUDA kernels give it."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -99,6 +100,9 @@ def _backward(ctx: Context, grad: Array, *args: Any, **kwargs: Any) -> list[Any]
     given = _named(ctx, (grad, *args), kwargs)
     attention = _attention(ctx, given)
     logsumexp = given["logsumexp"].reshape(given["logsumexp"].shape[:3])[:, :, : grad.shape[2]]
+    if attention and logsumexp.dtype.itemsize < grad.dtype.itemsize:
+        # While tracing, torch declares the saved one float32 even for float64, so it has lost digits.
+        logsumexp = dataclasses.replace(attention, wants_logsumexp=True).in_blocks()[1][..., 0]
     saved = (grad, given["out"], logsumexp)
     grads = by_first_method(_BACKWARD, attention)(*saved) if attention else [0, 0, 0]
     return [*grads, None][: len(value_of(ctx.node))]

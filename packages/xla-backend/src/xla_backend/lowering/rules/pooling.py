@@ -112,9 +112,8 @@ def _window_sums(ctx: Context, window: Window, x: Array) -> Array:
         total: Array = functools.reduce(operator.add, window.taps(x))
         return total
     size, stride = (1, *window.size, 1), (1, *window.stride, 1)
-    return lax.reduce_window(
-        isolated(FOLDED_CROP, ctx.target, window.pad(x, 0)), cast(0, x.dtype), lax.add, size, stride, "VALID"
-    )
+    padded = isolated(FOLDED_CROP, ctx.target, window.pad(x, 0))
+    return lax.reduce_window(padded, cast(0, x.dtype), lax.add, size, stride, "VALID")  # type: ignore[no-any-return]
 
 
 def _per_element(totals: Array, window: Window, extent: Sizes, counts_padding: bool, override: int | None) -> Array:

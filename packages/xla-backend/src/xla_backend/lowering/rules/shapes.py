@@ -197,15 +197,26 @@ def _slice_scatter(
     dim, length, source = dim % x.ndim, x.shape[dim], cast(source, x.dtype)
     start = slice(start, end).indices(length)[0]
     if step == 1:
-        return isolated(OVERLAPPING_UPDATE, ctx.target, lax.dynamic_update_slice_in_dim(x, source, start, dim))
+        return _updated(ctx, x, source, start, dim)
     written = _spread(jnp.ones(source.shape, np.bool_), False, dim, length, start, step)
     return jnp.where(written, _spread(source, 0, dim, length, start, step), x)
 
 
 @lowers(aten.select_scatter.default)
 def _select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: int) -> Any:
-    written = lax.dynamic_update_index_in_dim(x, cast(source, x.dtype), index % x.shape[dim], dim % x.ndim)
-    return isolated(OVERLAPPING_UPDATE, ctx.target, written)
+    return _updated(ctx, x, jnp.expand_dims(cast(source, x.dtype), dim), index % x.shape[dim], dim % x.ndim)
+
+
+def _updated(ctx: Context, x: Array, source: Array, start: int, dim: int) -> Array:
+    if ctx.target.in_torch_xla and OVERLAPPING_UPDATE.affects(ctx.target):
+        # No barrier lasts until fusion there, so nothing may be updated in place.
+        before, after = (
+            lax.slice_in_dim(x, 0, start, axis=dim),
+            lax.slice_in_dim(x, start + source.shape[dim], None, axis=dim),
+        )
+        return lax.concatenate([before, source, after], dim)
+    apart = functools.partial(isolated, OVERLAPPING_UPDATE, ctx.target)
+    return apart(lax.dynamic_update_slice_in_dim(x, apart(source), start, dim))
 
 
 @lowers(aten.diagonal_scatter.default)

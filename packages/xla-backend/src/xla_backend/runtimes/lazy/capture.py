@@ -113,19 +113,27 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    """Keep plain inference whole for its rule. On `xla` tensors torch always expands attention into its parts."""
+    """Keep inference whole for its rule. On `xla` tensors torch always expands attention into its parts."""
     tensors = (query, key, value)
     if (
-        attn_mask is None
+        (
+            attn_mask is None
+            or (not is_causal and attn_mask.ndim in (2, 4) and attn_mask.dtype in (torch.bool, query.dtype))
+        )
         and not dropout_p
         and not options.get("enable_gqa")
-        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and not (
+            torch.is_grad_enabled()
+            and any(tensor is not None and tensor.requires_grad for tensor in (*tensors, attn_mask))
+        )
         and not torch.is_autocast_enabled("xla")
         and all(not tensor.is_cpu and tensor.ndim == 4 and tensor.numel() for tensor in tensors)
         and (query.shape[:2], query.shape[3], key.shape) == (key.shape[:2], key.shape[3], value.shape)
     ):
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
         whole = aten._scaled_dot_product_flash_attention_for_cpu
-        return whole(*tensors, 0.0, is_causal, scale=options.get("scale"))[0].contiguous()  # type: ignore[no-any-return]
+        return whole(*tensors, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0].contiguous()  # type: ignore[no-any-return]
     return F.scaled_dot_product_attention(*tensors, attn_mask, dropout_p, is_causal, **options)
 
 
