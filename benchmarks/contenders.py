@@ -30,6 +30,7 @@ CONTENDERS = {
     "inductor": Contender("inductor"),
     "openxla": Contender("openxla", "floor", "xla"),
     "xla": Contender("xla", rivals=("eager", "inductor", "openxla")),
+    "xla-reduce-overhead": Contender("xla", rivals=("eager", "inductor", "openxla"), mode="reduce-overhead"),
     "xla-floor": Contender("xla", "floor", rivals=("openxla",)),
     "xla-on-torch_xla": Contender("xla", "floor", "xla", rivals=("openxla",)),
 }

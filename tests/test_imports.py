@@ -70,3 +70,35 @@ def test_every_import_is_declared(package: str) -> None:
     lines = sum(project.get("optional-dependencies", {}).values(), project.get("dependencies", []))
     declared = {Requirement(line).name.lower().replace("-", "_") for line in lines}
     assert {name[0] for _, name in imports_of(package)} <= declared | sys.stdlib_module_names | {package}
+
+
+BACKEND = PACKAGES / "xla-backend/src/xla_backend"
+CONTRACT = {"_compat", "graph", "runtime", "options", "errors"}
+# What each layer of the backend may import. Public modules that are not listed lie above them all.
+BELOW = {
+    "_compat": set(),
+    "graph": {"_compat"},
+    **{module: {"_compat", "graph"} for module in ("runtime", "options", "errors")},
+    "telemetry": CONTRACT,
+    "rewrites": CONTRACT,
+    "padding": CONTRACT | {"telemetry"},
+    "lowering": CONTRACT | {"rewrites"},
+    "execution": CONTRACT | {"padding", "telemetry"},
+    "compiler": CONTRACT | {"execution", "rewrites", "telemetry"},
+    "runtimes": CONTRACT | {"lowering", "rewrites", "telemetry"},
+}
+
+
+def test_the_backends_layers_import_in_one_direction() -> None:
+    offences = []
+    for file, name in imports_of("xla_backend"):
+        layer = file.relative_to(BACKEND).parts[0].removesuffix(".py")
+        if name[0] == "xla_backend" and layer in BELOW and not {layer, *BELOW[layer]} & set(name[1:2]):
+            offences.append(f"{file.name}: {'.'.join(name)}")
+    assert not offences, "\n".join(offences)
+
+
+def test_the_backend_has_few_loose_modules_and_no_two_of_one_name() -> None:
+    assert len(list(BACKEND.glob("*.py"))) <= 9
+    names = [file.name for file in BACKEND.rglob("*.py") if file.name != "__init__.py"]
+    assert sorted(names) == sorted(set(names))

@@ -107,8 +107,12 @@ class Card:
         return list(self.log)
 
 
+def gpu_pipeline():
+    return dataclasses.replace(pjrt.pipeline(CPU), device=GPU)
+
+
 def fake_graph(function, *shapes, dtype=torch.float32, **options):
-    pipeline = dataclasses.replace(pjrt.pipeline(CPU), device=GPU)
+    pipeline = gpu_pipeline()
     with static_fake_mode():
         fakes = [torch.empty(shape, dtype=dtype, device=GPU) for shape in shapes]
         captured, traced = make_fx(lambda *args: [function(*args)], pre_dispatch=True)(*fakes), []

@@ -79,3 +79,19 @@ def test_decoding_reads_the_row_just_written_and_not_the_one_replaced(write):
         return [*(torch.randn(2, heads, 1, 8) for heads in (6, 2, 2)), *caches, torch.tensor([position])]
 
     assert_matches_eager(decode, [arguments(0, 5.0), arguments(299, 5.0), arguments(7, torch.nan)])
+
+
+def test_gradients_in_float64_keep_all_their_digits():
+    arguments = [torch.randn(2, 2, 24, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert_matches_eager(lambda *args: F.scaled_dot_product_attention(*args), [arguments], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (2, 1, 5, 7), (3, 5, 7)])
+def test_masks_of_either_kind_and_a_row_that_sees_nothing(shape, device):
+    def attend(q, k, mask):
+        bias = torch.where(mask, 0.5, -torch.inf)
+        return [F.scaled_dot_product_attention(q, k, k, each) for each in (mask, bias)]
+
+    mask = torch.rand(shape) > 0.3
+    mask[..., 1, :] = False
+    assert_matches_eager(attend, [[torch.randn(2, 3, 5, 8), torch.randn(2, 3, 7, 8), mask]], device=device)

@@ -102,3 +102,17 @@ def test_flex_attention_with_a_score_mod_and_a_block_mask(length, key_heads):
 
     calls = [[torch.randn(2, heads, length, 8) for heads in (4, key_heads, key_heads)] for _ in range(2)]
     assert_matches_eager(attend, calls)
+
+
+def test_control_flow_runs_on_xla_on_every_device(device):
+    def flows(x):
+        chosen = torch.cond(x.sum() > 0, torch.sin, torch.exp, (x,))
+        (halved,) = while_loop(lambda x: x.abs().max() > 0.1, lambda x: (x / 2,), (x,))
+        return chosen, halved, scan(lambda total, row: (total + row, total * row), torch.ones_like(x[0]), x)[1]
+
+    step = compiled(flows)
+    for x in (torch.rand(4, 3), -3 * torch.rand(4, 3)):
+        halved = x / 2 ** (x.abs().max() / 0.1).log2().ceil()
+        expected = x.sin() if x.sum() > 0 else x.exp(), halved, (1 + x.cumsum(0) - x) * x
+        torch.testing.assert_close(step(x.to(device)), expected, check_device=False)
+    assert (xla_backend.stats().compiles, xla_backend.stats().executions) == (1, 2)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import xla_backend
-from cuda_stand_in import CPU, GPU, fake_graph, fake_program, stablehlo
-from xla_backend.lowering import cudnn
+from cuda_stand_in import CPU, GPU, fake_graph, fake_program, gpu_pipeline, stablehlo
+from xla_backend.compiler import host
+from xla_backend.lowering.kernels import cudnn
 from xla_backend.lowering.kernels.cudnn import supports_fused_attention
 from xla_backend.lowering.target import CudaTarget
+from xla_backend.options import Options
 from xla_fallback import Dispatcher
 
 aten = torch.ops.aten
@@ -42,11 +45,14 @@ def test_the_cpus_rewrites_are_not_applied(function, shapes, operation):
     assert not re.search(r"optimization_barrier.*tensor<\d", text), "only the seal's scalar may be behind a barrier"
 
 
-def test_a_fallback_stays_on_the_gpu_unless_the_cpu_is_asked_for():
-    _, plan = fake_graph(lambda x: x.sin().exp().cos(), (8,), fallback_ops=["aten.exp"])
-    (node,) = plan.refusals
-    assert Dispatcher(device="auto").placement(node.target, GPU).device == GPU
-    assert Dispatcher(device="cpu").placement(node.target, GPU).device == CPU
+@pytest.mark.parametrize(("option", "expected"), [({}, GPU), ({"fallback_device": "cpu"}, CPU)])
+def test_a_fallback_stays_on_the_gpu_unless_the_cpu_is_asked_for(option, expected):
+    module, _ = fake_graph(lambda x: x.sin().exp().cos(), (8,))
+    pipeline, options = gpu_pipeline(), Options(fallback_ops=["aten.exp"], **option)
+    with mock.patch.object(Dispatcher, "rewrite", autospec=True) as rewrite:
+        host.compile_graph(module, pipeline, options)
+    ((dispatcher, node),) = (call.args for call in rewrite.call_args_list)
+    assert dispatcher.placement(node.target, GPU).device == expected
 
 
 # Attention

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import pytest
@@ -200,3 +201,7 @@ print(*map(sum, zip(*(counts.get() for _ in processes))))
 
 def test_eight_processes_compile_once():
     assert run_script(EIGHT_PROCESSES).stdout.split() == ["1", "7"]
+
+
+def test_the_source_in_the_key_is_the_whole_package():
+    assert Path(xla_backend.__file__).parent == disk._PACKAGE

@@ -86,8 +86,7 @@ def test_bfloat16_convolutions_and_their_gradients_are_exact_for_small_integers(
     for _ in range(2):
         operands = [(torch.randn(each) / 2).trunc() for each in shapes]
         actual, expected = with_gradients(compiled, torch.bfloat16), with_gradients(convolutions, torch.float32)
-        # Winograd's transforms are not exact, and leave a trace where the sum is zero.
-        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 if shape == (2, 16, 20, 19) else 0)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("processor", ["AVX2", "AVX512"], indirect=True)

@@ -1,5 +1,7 @@
 """What torch_xla's users rely on, through `backend="xla"`."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ import xla_backend
 from helpers import strictly
 from torch import nn
 from torch.testing import assert_close
+from xla_backend._compat import _jax
 from xla_backend.testing import assert_matches_eager
 
 torch_xla = pytest.importorskip("torch_xla")
@@ -323,3 +326,46 @@ def test_mismatched_versions_are_named(monkeypatch):
     monkeypatch.setattr(torch_xla, "__version__", "2.8.1")
     with pytest.raises(Exception, match=r"torch_xla 2\.8\.1 works only with torch 2\.8, but this is torch 2\.9"):
         strictly(torch.sin)(on_xla(2))
+
+
+def test_a_registered_lowering_and_its_check_apply():
+    @torch.library.custom_op("lazy_runtime_tests::root", mutates_args=(), device_types="cpu")
+    def root(x: torch.Tensor) -> torch.Tensor:
+        return x.sqrt()
+
+    @xla_backend.register_lowering(torch.ops.lazy_runtime_tests.root)
+    def lower_root(ctx, x):
+        ctx.check(x >= 0, ValueError, "a value is negative")
+        return x**0.5
+
+    root.register_fake(torch.empty_like)
+    compiled = strictly(lambda x: root(x) + 1)
+    assert_close(compiled(torch.tensor([4.0, 9.0], device="xla")).cpu(), torch.tensor([3.0, 4.0]))
+    with pytest.raises(ValueError, match="a value is negative"):
+        compiled(torch.tensor([4.0, -9.0], device="xla"))
+
+
+def test_each_matmul_precision_has_its_own_executable():
+    compiled, x = strictly(lambda x: x @ x), on_xla(4, 4)
+    before = torch_xla._XLAC._xla_get_mat_mul_precision()
+    try:
+        for precision in ("default", "highest", "default"):
+            torch_xla._XLAC._xla_set_mat_mul_precision(precision)
+            assert_close(compiled(x).cpu(), x.cpu() @ x.cpu())
+    finally:
+        torch_xla._XLAC._xla_set_mat_mul_precision(before)
+    assert xla_backend.stats().compiles == 2
+
+
+def test_a_tpu_gets_plain_operators_and_no_64_bit_arithmetic(monkeypatch):
+    def step(x, w):
+        hidden = F.max_pool2d(F.conv2d(x, w, padding=1, groups=4), 2)
+        return F.dropout(hidden, 0.5).roll(1, 1).tril().std(1), F.interpolate(hidden, size=(7, 7), mode="bilinear")
+
+    modules, to_hlo = [], _jax.to_hlo
+    monkeypatch.setattr(torch_xla.runtime, "device_type", lambda: "TPU")
+    monkeypatch.setattr(_jax, "to_hlo", lambda module: modules.append(str(module)) or to_hlo(module))
+    strictly(step)(on_xla(2, 4, 8, 8), on_xla(4, 1, 3, 3))
+    (text,) = modules
+    assert "stablehlo.convolution" in text
+    assert not re.findall(r"%.* = .*tensor<[\dx]*(?:f64|u?i64)>$", text, re.MULTILINE)

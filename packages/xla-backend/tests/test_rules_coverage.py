@@ -1,6 +1,7 @@
 """Which operators have a lowering."""
 
 import torch
+from helpers import run_script
 from xla_backend.lowering.decomposing import decompositions
 from xla_backend.lowering.registry import rule_for
 
@@ -27,3 +28,17 @@ def test_every_core_aten_operator_with_a_static_shape_lowers():
     ]
     assert len(reaching) > 150
     assert {op.name() for op in reaching if not rule_for(op) and op not in table} == NO_STATIC_SHAPE
+
+
+def test_no_operator_has_two_built_in_rules():
+    run_script("""
+        from xla_backend.lowering import registry
+
+        class Once(dict):
+            def update(self, rules):
+                assert not rules.keys() & self.keys(), rules.keys() & self.keys()
+                super().update(rules)
+
+        registry._builtin_rules = Once()
+        assert len(registry.builtin_rules()) > 300
+    """)

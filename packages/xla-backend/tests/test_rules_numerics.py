@@ -195,3 +195,31 @@ def test_long_running_sums_and_products_are_eagers_to_the_last_bit(dtype):
         return x.cumsum(1), x.permute(2, 0, 1).cumprod(-1), x.flatten().cumsum(0), x[0].cumsum(-2)
 
     assert_matches_eager(scans, [[(1 + torch.randn(3, 300, 5) / 9).to(dtype)] for _ in range(2)], rtol=0, atol=0)
+
+
+def test_logarithms_of_exact_powers_are_exact(device):
+    twos, tens = torch.tensor([2.0**n for n in range(-40, 41)]), torch.tensor([10.0**n for n in range(10)])
+    calls = [[twos, tens], [twos.double(), tens.double()]]
+    assert_matches_eager(lambda x, y: (x.log2(), y.log10().floor()), calls, device=device, rtol=0, atol=0)
+
+
+def test_constant_rows_have_no_spread_and_huge_ones_a_finite_one(device):
+    def spreads(rows, huge):
+        return torch.nn.functional.layer_norm(rows, (768,), eps=1e-12), rows.std(-1) == 0, huge.std()
+
+    arguments = (torch.rand(64, 1) * 10).expand(64, 768).contiguous(), torch.randn(10_000) * 1e18
+    assert_matches_eager(spreads, [arguments], device=device, rtol=1e-4, atol=1e-4)
+
+
+def test_a_bound_that_the_dtype_cannot_hold_raises():
+    with pytest.raises(RuntimeError, match="without overflow"):
+        torch.compile(lambda x: x.clamp(0, 256), backend="xla")(torch.tensor([7, 250], dtype=torch.uint8))
+
+
+def test_membership_of_a_number():
+    assert_matches_eager(lambda x: (torch.isin(x, 2), torch.isin(2, x)), [[torch.tensor([1, 2, 3])]])
+
+
+def test_the_gradient_of_an_overwritten_slice(device):
+    arguments = [torch.randn(3, rows, 9, requires_grad=True) for rows in (9, 4)]
+    assert_matches_eager(lambda x, y: torch.slice_scatter(x, y, 1, 0, 4).sum(1), [arguments], device=device)

@@ -181,3 +181,24 @@ def test_a_saved_run_resumes_as_if_it_had_never_stopped():
     for part, state in zip((model, optimizer), torch.load(io.BytesIO(saved.getvalue())), strict=True):
         part.load_state_dict(state)
     assert losses(model, optimizer, batches[3:], strictly) == uninterrupted
+
+
+@pytest.mark.parametrize("updates_first", [False, True])
+def test_the_backward_pass_sees_a_buffer_as_the_forward_pass_read_it(updates_first, device):
+    def forward(x, state):
+        if updates_first:
+            state.mul_(0.5).add_(0.1)
+        y = x @ (state * 0.1)
+        if not updates_first:
+            state.mul_(0.5)
+        return y
+
+    assert_matches_eager(forward, [[torch.randn(8, 16, requires_grad=True), torch.randn(16, 16)]], device=device)
+
+
+def test_the_gradient_of_an_extreme_finds_the_element_that_won(device):
+    def extremes(x, w):
+        return (x * w + w.sin()).amax(0), torch.nn.functional.normalize(x, dim=0).amin(0), (x.exp() * w).max()
+
+    arguments = [torch.randn(shape, requires_grad=True) for shape in ((16, 64), (64,))]
+    assert_matches_eager(extremes, [arguments], device=device)

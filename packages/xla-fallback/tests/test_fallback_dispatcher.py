@@ -93,7 +93,7 @@ def test_wrappers_count_as_the_operator_that_they_wrap():
         1,
         1,
     ]
-    assert dispatcher.counts() == {str(custom.bump.default): 1, str(custom.cpu_only.default): 1, "cond": 1}
+    assert dispatcher.counts() == {str(custom.bump.default): 1, str(custom.cpu_only.default): 1, "higher_order.cond": 1}
 
 
 def test_a_rewritten_graph_runs_and_keeps_its_side_effects():

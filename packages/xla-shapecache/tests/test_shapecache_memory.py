@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from xla_shapecache import CacheStats, ShapeCache, ShapeKey
+from xla_shapecache import CacheStats, ShapeCache, ShapeKey, Tally
 
 PATIENCE = 30  # Seconds after which a test counts as hung.
 
@@ -181,6 +181,7 @@ def test_exit_finishes_the_running_compile_and_drops_the_rest():
     assert run("""
         import atexit, threading
         from xla_shapecache import ShapeCache
+from xla_shapecache import ShapeKey, Tally
 
         cache, started, exiting = ShapeCache(4), threading.Event(), threading.Event()
         atexit.register(lambda: print(cache.compile_in_background("late", print).cancelled(), cache.wait()))
@@ -202,6 +203,7 @@ def test_a_forked_child_can_compile_what_its_parent_was_compiling():
     assert run("""
         import os, sys, threading
         from xla_shapecache import ShapeCache
+from xla_shapecache import ShapeKey, Tally
 
         cache, started, release = ShapeCache(4), threading.Event(), threading.Event()
         cache.get_or_compile("old", lambda: "inherited")
@@ -221,3 +223,18 @@ def test_a_forked_child_can_compile_what_its_parent_was_compiling():
 def test_the_bound_must_be_positive():
     with pytest.raises(ValueError, match="at least 1"):
         ShapeCache(0)
+
+
+def test_caches_that_share_a_tally_count_together():
+    tally = Tally()
+    first, second = ShapeCache(2, tally=tally), ShapeCache(2, tally=tally)
+    for cache in (first, second, first):
+        cache.get_or_compile("key", object)
+    assert (tally.compiles, tally.hits) == (2, 1)
+    assert first.stats() == second.stats()
+
+
+def test_a_miss_is_explained_in_the_terms_that_describe_gives():
+    cache = ShapeCache(2, describe=lambda sizes: ShapeKey.of_numbers(zip(("batch", "length"), sizes, strict=True)))
+    cache.get_or_compile((2, 5), object)
+    assert cache.explain_miss((2, 7)) == "length changed from 5 to 7"

@@ -157,3 +157,11 @@ def test_rehome_leaves_a_tensor_that_something_else_can_reach(share):
     address = tensor.data_ptr()
     assert not rehome(tensor, torch.clone)
     assert tensor.data_ptr() == address
+
+
+def test_rehome_gives_up_foreign_memory_only_if_the_caller_owns_it():
+    tensor = torch.from_dlpack(torch.ones(2, 3).numpy().copy())
+    assert not rehome(tensor, torch.clone)
+    assert rehome(tensor, torch.clone, is_own_memory=True)
+    assert tensor.untyped_storage().resizable()
+    assert tensor.tolist() == [[1] * 3] * 2

@@ -51,7 +51,8 @@ def _show_versions() -> None:
 def _devices() -> list[str]:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     # torch_xla goes first: autograd serves only the devices that it knew of at its first backward pass.
-    return [*["xla"] * bool(importlib.util.find_spec("torch_xla")), "cpu", *gpus]
+    lazy = ["xla"] if importlib.util.find_spec("torch_xla") else []
+    return [*lazy, "cpu", *gpus]
 
 
 def _check(device: str) -> bool:

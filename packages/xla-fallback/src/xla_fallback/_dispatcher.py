@@ -24,7 +24,7 @@ class Dispatcher:
     Args:
         device: "auto" runs an operator where its tensors are, if torch can. "cpu" runs it on the CPU.
             None means "cpu" if `XLA_FALLBACK_CPU=1`, else "auto".
-        cpu_ops: Operators, or their names, that always run on the CPU. "aten.sin" stands for every overload.
+        cpu_ops: Operators, or their names, that always run on the CPU. "aten.sin" and "sin" cover every overload.
         on_run: Called before each run, with the operator's name and the device that it runs on.
     """
 

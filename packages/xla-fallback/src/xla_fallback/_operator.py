@@ -22,12 +22,21 @@ def is_torch_op(op: object) -> bool:
 
 
 def name_of(op: Op) -> str:
-    """A name that is the same in every process, such as "aten.sin.default", "cond" or "operator.add"."""
+    """A name that is the same in every process, such as "aten.sin.default", "higher_order.cond" or "operator.add"."""
+    if isinstance(op, HigherOrderOperator):
+        return f"{op.namespace}.{op.name()}"
     if is_torch_op(op):
         return str(op)
     name = getattr(op, "__name__", type(op).__name__)
     module = getattr(op, "__module__", None)
     return f"{module.lstrip('_')}.{name}" if module else name
+
+
+def spellings(op: Op) -> set[str]:
+    """Every name by which a user may list the operator: with or without its namespace and its overload."""
+    name, packet = name_of(op), name_of(getattr(op, "overloadpacket", op))
+    short = packet.rpartition(".")[2]
+    return {name, packet, short, short + name.removeprefix(packet)}
 
 
 def wrapped_position(op: Op) -> int | None:

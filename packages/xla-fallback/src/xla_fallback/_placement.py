@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from xla_fallback._operator import Op, is_view, name_of
+from xla_fallback._operator import Op, is_view, name_of, spellings
 from xla_fallback._torch import HigherOrderOperator, OpOverload, has_kernel
 
 CPU = torch.device("cpu")
@@ -35,7 +35,7 @@ class Policy:
         if isinstance(cpu_ops, str):
             raise TypeError(f"cpu_ops must be a collection of operators or names. Write [{cpu_ops!r}].")
         self._always_cpu = (device or _device_from_environment()) == "cpu"
-        self._cpu_ops = frozenset(op if isinstance(op, str) else name_of(op) for op in cpu_ops)
+        self._cpu_ops = frozenset(op.replace("::", ".") if isinstance(op, str) else name_of(op) for op in cpu_ops)
 
     def place(self, op: Op, device: torch.device) -> Placement:
         if device.type in ("cpu", "meta"):
@@ -49,7 +49,7 @@ class Policy:
     def _reason_to_leave(self, op: Op, device: torch.device) -> str | None:
         if self._always_cpu:
             return "the fallback device is set to the CPU"
-        if name_of(op) in self._cpu_ops or str(getattr(op, "overloadpacket", "")) in self._cpu_ops:
+        if not self._cpu_ops.isdisjoint(spellings(op)):
             return "it is on the list of operators forced to the CPU"
         if device.type not in _TORCH_ACCELERATORS:
             return f"torch has no kernels for {device.type}"

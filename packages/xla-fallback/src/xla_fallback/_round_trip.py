@@ -16,7 +16,7 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")
 # These may mix devices; the result is where this argument is.
 _FOLLOWS_ARGUMENT = {"aten.copy.default": 0, "aten.copy_.default": 0, "aten.type_as.default": 1}
 # Eager leaves this result on the CPU: batch sizes, and the token that orders effects.
-_CPU_RESULT = {"aten._pack_padded_sequence.default": 1, "with_effects": 0}
+_CPU_RESULT = {"aten._pack_padded_sequence.default": 1, "higher_order.with_effects": 0}
 
 
 class RoundTrip:
@@ -41,18 +41,23 @@ class RoundTrip:
         original_of = {id(staged[key]): originals[key] for key in (written if self._schema else staged)}
         if not self._schema:
             self._refuse_views(results, [staged[key] for key in moved])
+        changed = (written & moved) | {key for key in before if _differs(staged[key], before[key])}
         for key, tensor in originals.items():
-            if key in moved and (key in written or (key in before and _differs(staged[key], before[key]))):
+            if key in changed:
                 _write_back(tensor, staged[key])
+        return self._send_home(results, home, original_of)
 
-        def send_home(leaf: object) -> object:
+    def _send_home(self, results: Any, home: torch.device, original_of: dict[int, Tensor]) -> Any:
+        """A result that is one of the moved arguments becomes the caller's own tensor again."""
+
+        def send(leaf: object) -> object:
             if not isinstance(leaf, Tensor):
                 return leaf
             return original_of[id(leaf)] if id(leaf) in original_of else move(leaf, home).value
 
         if (stays := _CPU_RESULT.get(self._name)) is not None:
-            return tuple(result if at == stays else tree_map(send_home, result) for at, result in enumerate(results))
-        return tree_map(send_home, results)
+            return tuple(result if at == stays else tree_map(send, result) for at, result in enumerate(results))
+        return tree_map(send, results)
 
     def _result_device(self, args: Sequence[Any], leaves: list[Any]) -> torch.device:
         if (position := _FOLLOWS_ARGUMENT.get(self._name)) is not None:

@@ -2,8 +2,9 @@
 
 import builtins
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -30,6 +31,8 @@ class Effects:
     def is_pure(self) -> bool:
         return not (self.writes or self.is_random or self.is_observable or self.is_barrier)
 
+
+_Overloads = Sequence[_torch.OpOverload]
 
 _PURE = Effects()
 _PURE_BUILTINS = {"abs", "bool", "divmod", "float", "getattr", "int", "len", "max", "min", "pow", "round", "slice"}
@@ -108,44 +111,54 @@ def _operator_effects(name: str, operands: tuple[Node, ...]) -> Effects:
 
 def _torch_effects(node: Node, name: str, operands: tuple[Node, ...]) -> Effects:
     ops = _calls.overloads(node.target)
-    arguments = _calls.named_arguments(node)
-    has_out = isinstance(node.kwargs.get("out"), Node | tuple | list)  # It may be resized.
-    if has_out or name in _UNDECLARED_BARRIERS or any(torch.Tag.inplace_view in op.tags for op in ops):
+    if name in _UNDECLARED_BARRIERS or _may_change_a_shape(node, ops):
         return _unknown_effects(operands)
-
-    if isinstance(node.target, _torch.OpOverload):
-        written = [
-            each for each in _torch.schema(node.target).arguments if each.alias_info and each.alias_info.is_write
-        ]
-        writes = _nodes_in([arguments.get(each.name) for each in written])
-        if any(each.is_out for each in written):
-            return _unknown_effects(operands)
-    elif arguments.get("inplace") is True or (node.op == "call_method" and name.endswith("_")):
-        writes = operands[:1]
-    else:
-        writes = operands if name.endswith("_") or any(_torch.schema(op).is_mutable for op in ops) else ()
-
+    arguments = _calls.named_arguments(node)
     is_training = all(arguments.get(flag) is not False for flag in ("train", "training", "use_input_stats"))
-    if name in _UPDATE_RUNNING_STATISTICS and is_training:
-        writes += _nodes_in([arguments.get("running_mean"), arguments.get("running_var")])
-    if isinstance(arguments.get("max_norm"), int | float):
-        writes += _nodes_in(arguments.get("weight"))
-
-    may_be_random = any(map(_is_random, ops)) if ops else _sounds_random(name)
+    writes = _declared_writes(node, name, ops, arguments) + _undeclared_writes(name, arguments, is_training)
     is_view = bool(ops) and not writes and all(map(_is_view, ops))
-    if is_view:
-        aliases = operands[:1]
-    elif not ops or any(map(_torch.is_composite, ops)):
-        aliases = operands
-    else:
-        aliases = (writes or operands) if any(map(_may_alias, ops)) else writes
+    may_be_random = any(map(_is_random, ops)) if ops else _sounds_random(name)
     return Effects(
         writes=writes,
-        aliases=aliases,
+        aliases=operands[:1] if is_view else _possible_aliases(ops, operands, writes),
         is_view=is_view,
         is_random=may_be_random and is_training and arguments.get("dropout_p") != 0,
         is_observable=any(map(_is_observable, ops)),
     )
+
+
+def _may_change_a_shape(node: Node, ops: _Overloads) -> bool:
+    """An `out` argument may be resized."""
+    if isinstance(node.kwargs.get("out"), Node | tuple | list):
+        return True
+    if isinstance(node.target, _torch.OpOverload) and any(each.is_out for each in _written_arguments(node.target)):
+        return True
+    return any(torch.Tag.inplace_view in op.tags for op in ops)
+
+
+def _written_arguments(op: _torch.OpOverload) -> list[torch.Argument]:
+    return [each for each in _torch.schema(op).arguments if each.alias_info and each.alias_info.is_write]
+
+
+def _declared_writes(node: Node, name: str, ops: _Overloads, arguments: Mapping[str, Any]) -> tuple[Node, ...]:
+    operands = tuple(node.all_input_nodes)
+    if isinstance(node.target, _torch.OpOverload):
+        return _nodes_in([arguments.get(each.name) for each in _written_arguments(node.target)])
+    if arguments.get("inplace") is True or (node.op == "call_method" and name.endswith("_")):
+        return operands[:1]
+    return operands if name.endswith("_") or any(_torch.schema(op).is_mutable for op in ops) else ()
+
+
+def _undeclared_writes(name: str, arguments: Mapping[str, Any], is_training: bool) -> tuple[Node, ...]:
+    if name in _UPDATE_RUNNING_STATISTICS and is_training:
+        return _nodes_in([arguments.get("running_mean"), arguments.get("running_var")])
+    return _nodes_in(arguments.get("weight")) if isinstance(arguments.get("max_norm"), int | float) else ()
+
+
+def _possible_aliases(ops: _Overloads, operands: tuple[Node, ...], writes: tuple[Node, ...]) -> tuple[Node, ...]:
+    if not ops or any(map(_torch.is_composite, ops)):
+        return operands
+    return (writes or operands) if any(map(_may_alias, ops)) else writes
 
 
 def _module_effects(node: Node, operands: tuple[Node, ...]) -> Effects:

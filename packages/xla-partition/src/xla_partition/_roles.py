@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 
 from torch import fx
 from torch.fx import Node
@@ -59,27 +59,37 @@ def pin_unrepeatable(roles: dict[Node, Role], effects: Mapping[Node, Effects], m
     """Give one fixed place to each on-demand node that would come out differently if made later, or twice."""
     if not memory and not any(each.is_barrier for each in effects.values()):
         return
+    for node in list(_unrepeatable(roles, effects, memory)):
+        roles[node] = Role.HOST if roles[node] is Role.SIZE else Role.DEVICE
+    for node in roles:
+        if roles[node] is Role.REPLAYED and (producer := _calls.unpacked(node)):
+            roles[node] = roles[producer]
+
+
+def _unrepeatable(
+    roles: Mapping[Node, Role], effects: Mapping[Node, Effects], memory: Mapping[Node, Hashable]
+) -> Iterator[Node]:
+    """Walks backwards, so that it knows how late each node may be needed and what is written after it."""
     next_barrier = math.inf
     written_later: set[Hashable] = set()
     last_needed: dict[Node, int] = {}
+
+    def may_go_stale(node: Node) -> bool:
+        holds_data = roles[node] is Role.REPLAYED and not effects[node].is_view
+        touched = (memory.get(each) for each in (node, *node.all_input_nodes))
+        return holds_data and (next_barrier < math.inf or not written_later.isdisjoint(touched))
+
     for position, node in reversed(list(enumerate(roles))):
         last_needed[node] = position
         if roles[node] in ON_DEMAND and node.op != "get_attr":
             last_use = max((last_needed[user] for user in node.users), default=position)
-            holds_data = roles[node] is Role.REPLAYED and not effects[node].is_view
-            touched = (memory.get(each) for each in (node, *node.all_input_nodes))
-            if next_barrier <= last_use or (
-                holds_data and (next_barrier < math.inf or not written_later.isdisjoint(touched))
-            ):
-                roles[node] = Role.HOST if roles[node] is Role.SIZE else Role.DEVICE
+            if next_barrier <= last_use or may_go_stale(node):
+                yield node
             else:
                 last_needed[node] = last_use
         if effects[node].is_barrier:
             next_barrier = position
         written_later.update(memory[each] for each in effects[node].writes if each in memory)
-    for node in roles:
-        if roles[node] is Role.REPLAYED and (producer := _calls.unpacked(node)):
-            roles[node] = roles[producer]
 
 
 def _fixed_role(node: Node, effects: Effects, roles: Mapping[Node, Role]) -> Role | None:

@@ -22,41 +22,56 @@ def assign_stages(
     roles: Mapping[Node, Role], effects: Mapping[Node, Effects], memory: Mapping[Node, Hashable]
 ) -> dict[Node, int]:
     stages: dict[Node, int] = {}
-    last_write: defaultdict[Hashable, int] = defaultdict(int)
-    last_access: defaultdict[Hashable, int] = defaultdict(int)
-    last_barrier = last_assertion = last_stage = 0
+    timeline = _Timeline(memory)
     for node, role in roles.items():
-        does, operands = effects[node], node.all_input_nodes
-        stage = max((stages[operand] for operand in operands), default=0)
-        unpacks = does.is_view and node.target is operator.getitem and role is roles[operands[0]]
+        operands = node.all_input_nodes
+        ready = max((stages[operand] for operand in operands), default=0)
+        unpacks = effects[node].is_view and node.target is operator.getitem and role is roles[operands[0]]
         if unpacks or node.op in ("placeholder", "get_attr"):
-            stages[node] = stage
-            continue
-        stage = max(stage, last_barrier)
-        if role is Role.ASSERTION:
-            stages[node] = stage = stage + stage % 2
-            last_assertion = max(last_assertion, stage)
-            continue
+            stages[node] = ready
+        elif role is Role.ASSERTION:
+            stages[node] = timeline.place_assertion(ready)
+        else:
+            stages[node] = timeline.place(node, role, effects[node], ready)
+    return stages
 
-        reads, writes = _accesses(node, role, does, memory)
-        if reads or writes:
-            stage = max(stage, *(last_write[each] for each in reads), *(last_access[each] for each in writes))
-        if does.is_barrier or node.op == "output":
-            stage = max(stage, last_stage)
-        if node.op == "output" or does.writes or does.is_barrier or (does.is_observable and role is Role.HOST):
-            stage = max(stage, last_assertion)
+
+class _Timeline:
+    """The latest stage of each kind of effect so far. `ready` is the stage by which a node's operands exist."""
+
+    def __init__(self, memory: Mapping[Node, Hashable]) -> None:
+        self._memory = memory
+        self._last_write: defaultdict[Hashable, int] = defaultdict(int)
+        self._last_access: defaultdict[Hashable, int] = defaultdict(int)
+        self._last_barrier = self._last_assertion = self._last_stage = 0
+
+    def place_assertion(self, ready: int) -> int:
+        stage = max(ready, self._last_barrier)
+        stage += stage % 2
+        self._last_assertion = max(self._last_assertion, stage)
+        return stage
+
+    def place(self, node: Node, role: Role, does: Effects, ready: int) -> int:
+        reads, writes = _accesses(node, role, does, self._memory)
+        conflicts = [self._last_write[each] for each in reads] + [self._last_access[each] for each in writes]
+        stage = max(ready, self._last_barrier, self._earliest_visible(node, role, does), *conflicts)
         if role not in ON_DEMAND and stage % 2 != (role is Role.DEVICE):
             stage += 1
 
-        stages[node] = stage
-        last_stage = max(last_stage, stage)
+        self._last_stage = max(self._last_stage, stage)
         if does.is_barrier:
-            last_barrier = stage
+            self._last_barrier = stage
         for each in writes:
-            last_write[each] = stage
+            self._last_write[each] = stage
         for each in reads + writes:
-            last_access[each] = max(last_access[each], stage)
-    return stages
+            self._last_access[each] = max(self._last_access[each], stage)
+        return stage
+
+    def _earliest_visible(self, node: Node, role: Role, does: Effects) -> int:
+        """What the caller can see waits for earlier assertions. A barrier and the output wait for everything."""
+        if does.is_barrier or node.op == "output":
+            return max(self._last_stage, self._last_assertion)
+        return self._last_assertion if does.writes or (does.is_observable and role is Role.HOST) else 0
 
 
 def _accesses(

@@ -40,7 +40,7 @@ class Proof:
     equalities: dict[tuple[Size, Size], fx.Node] = field(default_factory=dict)
     """What must hold at both the true and the padded sizes."""
     bounds: dict[tuple[Size, Size], fx.Node] = field(default_factory=dict)
-    """Positions, with the true sizes that they must lie within. No guard sees to that where data decides either."""
+    """Positions, with the true sizes that they must lie within. Dynamo does not guard on sizes that data decides."""
     extents: dict[Size, fx.Node] = field(default_factory=dict)
     """Every padded factor. None may be empty, or be smaller once padded."""
 

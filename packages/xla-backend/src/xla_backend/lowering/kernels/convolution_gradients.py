@@ -41,8 +41,8 @@ def weight_gradient(gradient: Gradient) -> Array:
 
 
 def _suits_im2col(gradient: Gradient) -> bool:
-    *places, outputs = gradient.grad.shape
-    return gradient.ctx.on_cpu and gradient.groups == 1 and im2col.is_cheap(math.prod(places), outputs, gradient.window)
+    ctx, grad, _, window, groups, _ = gradient
+    return ctx.on_cpu and groups == 1 and im2col.is_cheap(ctx, math.prod(grad.shape[:-1]), grad.shape[-1], window)
 
 
 def _input_by_col2im(gradient: Gradient) -> Array:

@@ -12,12 +12,13 @@ from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
 from xla_backend.lowering.kernels.convolution_problem import Convolution
 from xla_backend.lowering.kernels.products import contract
-from xla_backend.lowering.kernels.windows import Window
+from xla_backend.lowering.kernels.windows import Window, unrolls
 
 
-def is_cheap(positions: int, outputs: int, window: Window) -> bool:
+def is_cheap(ctx: Context, positions: int, outputs: int, window: Window) -> bool:
     """XLA's kernel wants the weight transposed. With few positions it is cheaper to rearrange the image."""
-    return window.area == 1 or window.is_tiling or (positions <= outputs and window.area <= tuning.MAX_IM2COL_TAPS)
+    has_few_positions = positions <= outputs and unrolls(ctx.target, window.area, tuning.MAX_IM2COL_TAPS)
+    return window.area == 1 or window.is_tiling or has_few_positions
 
 
 def can_gather(ctx: Context, x: Array, window: Window) -> bool:
@@ -29,7 +30,7 @@ def can_gather(ctx: Context, x: Array, window: Window) -> bool:
 
 
 def suits(conv: Convolution) -> bool:
-    return conv.is_dense_on_cpu and is_cheap(conv.positions, conv.outputs, conv.window)
+    return conv.is_dense_on_cpu and is_cheap(conv.ctx, conv.positions, conv.outputs, conv.window)
 
 
 def by_channels(conv: Convolution) -> Array:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from xla_backend.graph.geometry import Sizes, per_dim
 from xla_backend.lowering.barriers import barrier
 from xla_backend.lowering.dtypes import cast
+from xla_backend.lowering.target import Target
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,11 @@ class Window:
         lines = self.pad(x, 0).swapaxes(1, 2)
         starts = _places(lines.shape)[..., *self.seen_from([0])].swapaxes(1, 2)
         return _copy_runs(lines, starts, self.area).reshape(-1, x.shape[-1] * self.area)
+
+
+def unrolls(target: Target, taps: int, most: int) -> bool:
+    """Whether to take a slice for each tap. torch_xla's XLA would compile the slices' source once for each."""
+    return target.on_cpu and taps <= most and not target.in_torch_xla
 
 
 def _places(shape: tuple[int, ...]) -> Array:

@@ -17,7 +17,7 @@ from xla_backend.lowering.barriers import barrier, divide
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_float, lowest, widen
 from xla_backend.lowering.helpers import aten, pull_back
-from xla_backend.lowering.kernels.windows import Window
+from xla_backend.lowering.kernels.windows import Window, unrolls
 from xla_backend.lowering.miscompiles import FOLDED_CROP, isolated, maximum
 from xla_backend.lowering.registry import lowers
 
@@ -32,7 +32,7 @@ def _from_channels_last(ctx: Context, x: Array) -> Array:
 
 def _reduce(ctx: Context, x: Any, fill: Any, combine: Callable[[Any, Any], Any], window: Window) -> Any:
     """Fold each window of a tuple of arrays."""
-    if ctx.on_cpu and window.area <= tuning.MAX_UNROLLED_WINDOW:
+    if unrolls(ctx.target, window.area, tuning.MAX_UNROLLED_WINDOW):
         return functools.reduce(combine, zip(*map(window.taps, x, fill), strict=True))
     margins = [(0, 0), *window.margins(x[0].shape[1:-1]), (0, 0)]
     size, stride, dilation = ((1, *values, 1) for values in (window.size, window.stride, window.dilation))
@@ -64,7 +64,7 @@ def _max_pool(rank: int, ctx: Context, x: Array, *args: Any) -> list[Array | Non
 def _max_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *args: Any) -> Array:
     extent, window = x.shape[-rank:], Window.of(grad.shape[-rank:], *args[:4])
     grad, chosen = widen(_to_channels_last(ctx, grad, rank)), _to_channels_last(ctx, args[-1], rank)
-    is_unrolled = ctx.on_cpu and math.prod(window.overlap) <= tuning.MAX_UNROLLED_WINDOW
+    is_unrolled = unrolls(ctx.target, math.prod(window.overlap), tuning.MAX_UNROLLED_WINDOW)
     summed = _collect(grad, chosen, extent, window) if is_unrolled else _scatter(grad, chosen, extent)
     return _from_channels_last(ctx, summed)
 
@@ -108,7 +108,7 @@ def _divisors(window: Window, extent: Sizes, counts_padding: bool, override: int
 
 
 def _window_sums(ctx: Context, window: Window, x: Array) -> Array:
-    if ctx.on_cpu and window.area <= tuning.MAX_UNROLLED_WINDOW:
+    if unrolls(ctx.target, window.area, tuning.MAX_UNROLLED_WINDOW):
         total: Array = functools.reduce(operator.add, window.taps(x))
         return total
     size, stride = (1, *window.size, 1), (1, *window.stride, 1)
