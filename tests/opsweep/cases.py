@@ -102,7 +102,9 @@ def cases_of(op: OpInfo, sweep: Sweep) -> Iterator[Case]:
                 # Only a stable sort has one right answer.
                 options = dict(zip(("dim", "descending"), sample.args, strict=False)) | sample.kwargs
                 sample = SampleInput(sample.input, kwargs=options | {"stable": True})
-            yield Case(op, dtype, sample, is_column_major=chance.random() < _SHARE_COLUMN_MAJOR)
+            # A tensor loses its strides on the way to an xla device, and eager's copy must be the same.
+            is_column_major = chance.random() < _SHARE_COLUMN_MAJOR and sweep.device != "xla"
+            yield Case(op, dtype, sample, is_column_major)
 
 
 def _is_substantial(sample: SampleInput) -> bool:

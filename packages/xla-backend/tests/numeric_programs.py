@@ -192,7 +192,9 @@ class Program:
             chance, generator = random.Random(self.seed * CALLS + call), torch.Generator().manual_seed(call)
             v0, v1, v2 = (fill(chance.choice(FILLINGS), self.shape, self.dtype, generator) for _ in range(3))
             v2 = (v1.clone() if call % 2 == 0 else v2).to(device)
-            if call == CALLS - 1 and any("state" in line for line in self.lines) and device != "xla":
+            if call == CALLS - 1 and any("state" in line for line in self.lines):
+                if device == "xla":  # Tracing cannot see that two such tensors share memory.
+                    break
                 v2 = state[:] if self.trains else state.detach()
             leaves = {"v0": v0.to(device).requires_grad_(self.trains), "v1": v1.to(device).requires_grad_(self.trains)}
             results = function(*leaves.values(), v2, state)

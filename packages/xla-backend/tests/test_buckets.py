@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 import xla_backend
-from xla_backend import shapes
+from xla_backend.execution import shape_policy
 from xla_backend.execution.stage import _stages
 from xla_backend.padding import padded_call
 
@@ -29,7 +29,7 @@ def hostile_padding(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_exact_shapes(monkeypatch):
     """Spares the compiles that tell nothing about padding: the first shape runs in eager, the others in buckets."""
-    monkeypatch.setattr(xla_backend.execution.stage, "FirstFew", lambda: closed(shapes.FirstFew()))
+    monkeypatch.setattr(xla_backend.execution.stage, "FirstFew", lambda: closed(shape_policy.FirstFew()))
 
 
 def closed(first_few):

@@ -11,7 +11,7 @@ import pytest
 import torch
 import xla_backend
 from helpers import run_script
-from xla_backend import disk
+from xla_backend.execution import disk
 from xla_backend.lowering import registry
 from xla_backend.options import Options
 from xla_backend.runtimes.pjrt import runtime as pjrt_runtime

@@ -360,7 +360,7 @@ def test_each_matmul_precision_has_its_own_executable():
 def test_a_tpu_gets_plain_operators_and_no_64_bit_arithmetic(monkeypatch):
     def step(x, w):
         hidden = F.max_pool2d(F.conv2d(x, w, padding=1, groups=4), 2)
-        return F.dropout(hidden, 0.5).roll(1, 1).tril().std(1), F.interpolate(hidden, size=(7, 7), mode="bilinear")
+        return F.dropout(hidden, 0.5).roll(1, 1).tril().std(1), F.avg_pool2d(hidden, 3, 1, 1).softmax(1)
 
     modules, to_hlo = [], _jax.to_hlo
     monkeypatch.setattr(torch_xla.runtime, "device_type", lambda: "TPU")

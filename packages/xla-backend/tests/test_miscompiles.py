@@ -65,6 +65,14 @@ def test_arctangents_of_wide_vectors(device):
     assert_matches_eager(lambda x: (x.atan(), torch.atan2(x, torch.ones_like(x))), [[torch.randn(4096)]], device=device)
 
 
+def test_the_angle_of_a_zero_that_xla_can_foresee(device):
+    def angle(x):
+        zero = ((x > 0) ^ (x > 0)).to(x.dtype)
+        return torch.atan2(zero, zero) + x
+
+    assert_matches_eager(angle, [[torch.randn(5)], [torch.randn(5, dtype=torch.float64)]], device=device, **EXACT)
+
+
 def test_extremes_keep_nan(device):
     def extremes(x):
         return x.relu(), x.clamp(-1, 1), torch.minimum(x * 2, x.flip(-1)), x.amax(-1), F.max_pool2d(x, 3, 1)

@@ -155,7 +155,8 @@ def test_a_large_result_reuses_its_pages_until_the_caches_are_cleared(hole_mib):
         outer(x)
         # A free stretch of the heap that is too small for the result.
         neighbour = [bytes(2**16) for _ in range({hole_mib} * 16 + 1)][-1]
-        for _ in range(12):
+        # The first calls touch the reserve's pages for the first time.
+        for _ in range(32):
             before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             corner = outer(x)[-1, -1].item()
             faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)

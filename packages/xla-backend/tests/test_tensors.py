@@ -154,7 +154,7 @@ def test_a_gradient_that_was_saved_in_the_forward_pass_is_ordinary_too():
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_only_what_the_caller_gets_is_copied(mode):
     def loss(x, w):
-        return torch.linalg.eigvals((x @ w).tanh()).abs().sum() + (x @ w.sin()).sigmoid().sum()
+        return torch.special.airy_ai((x @ x).tanh()).abs().sum() + (x @ w.sin()).sigmoid().sum()
 
     x, w = torch.randn(32, 32), torch.randn(32, 32, requires_grad=True)
     result = torch.compile(loss, backend="xla", mode=mode)(x, w)

@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 from helpers import run_python
-from xla_backend import progress
 from xla_backend.__main__ import main
+from xla_backend.telemetry import progress
 
 
 def test_the_command_line_checks_the_installation_and_clears_the_cache(tmp_path, monkeypatch, capsys):

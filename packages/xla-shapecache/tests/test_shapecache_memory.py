@@ -181,7 +181,6 @@ def test_exit_finishes_the_running_compile_and_drops_the_rest():
     assert run("""
         import atexit, threading
         from xla_shapecache import ShapeCache
-from xla_shapecache import ShapeKey, Tally
 
         cache, started, exiting = ShapeCache(4), threading.Event(), threading.Event()
         atexit.register(lambda: print(cache.compile_in_background("late", print).cancelled(), cache.wait()))
@@ -203,7 +202,6 @@ def test_a_forked_child_can_compile_what_its_parent_was_compiling():
     assert run("""
         import os, sys, threading
         from xla_shapecache import ShapeCache
-from xla_shapecache import ShapeKey, Tally
 
         cache, started, release = ShapeCache(4), threading.Event(), threading.Event()
         cache.get_or_compile("old", lambda: "inherited")

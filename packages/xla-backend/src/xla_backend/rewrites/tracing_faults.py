@@ -58,6 +58,12 @@ def _number_is_in(number: Any, candidates: Tensor, *, assume_unique: bool = Fals
     return ~found if invert else found
 
 
+def _with_fixed_channels(decompose: Callable[..., Any], *args: Any) -> Any:
+    """torch 2.9's decomposition of group norm's gradient cannot divide a symbolic number of channels."""
+    *earlier, channels, area, groups, wanted = args
+    return decompose(*earlier, int(channels), area, groups, wanted)
+
+
 _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
 
 
@@ -65,4 +71,6 @@ def mended(table: Decompositions) -> Decompositions:
     """`table`, with these faults worked around."""
     scatters = {op: functools.partial(_into_dense, op, table.get(op)) for op in _SCATTERS}
     membership = {aten.isin.Scalar_Tensor: _number_is_in} if aten.isin.Scalar_Tensor in table else {}
-    return {**table, **scatters, **membership}
+    group_norm = aten.native_group_norm_backward.default
+    norms = {group_norm: functools.partial(_with_fixed_channels, table[group_norm])} if group_norm in table else {}
+    return {**table, **scatters, **membership, **norms}

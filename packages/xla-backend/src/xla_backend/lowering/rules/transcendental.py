@@ -1,14 +1,16 @@
 """Elementary functions and activations."""
 
+import functools
 import math
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_backend.lowering.barriers import barrier, divide
-from xla_backend.lowering.helpers import aten, elementwise
+from xla_backend.lowering.barriers import Seal, divide
+from xla_backend.lowering.helpers import aten, compute, elementwise
 from xla_backend.lowering.kernels import elementary
+from xla_backend.lowering.registry import lowers
 
 _NAMED_ALIKE = "acos acosh asin asinh atan atanh cos cosh erf erfc expm1 log1p rsqrt sin sinh sqrt tan tanh"
 
@@ -31,10 +33,10 @@ def _erfinv(x: Array) -> Array:
     return jnp.copysign(jnp.where((abs(x) > 0.5) & (abs(x) < 1), refined, rough), x)
 
 
-def _atan2(y: Array, x: Array) -> Array:
+def _atan2(seal: Seal, y: Array, x: Array) -> Array:
     if y.dtype != np.float32:
         # XLA makes atan(y / x) of it wherever it takes `x` for positive, zero included.
-        return jnp.arctan2(y, barrier(jnp.asarray(x)))
+        return jnp.arctan2(y, seal(jnp.asarray(x)))
     # XLA vectorises atan, and calls the C library for each element of atan2.
     rise, run = jnp.abs(y), jnp.abs(x)
     is_steep = rise > run
@@ -44,7 +46,7 @@ def _atan2(y: Array, x: Array) -> Array:
     return jnp.copysign(jnp.where(jnp.signbit(x), math.pi - angle, angle), y)
 
 
-elementwise(aten.atan2.default)(_atan2)
+lowers(aten.atan2.default)(lambda ctx, y, x: compute(ctx, functools.partial(_atan2, ctx.seal), y, x))
 
 
 def _sigmoid(x: Array) -> Array:

@@ -93,6 +93,17 @@ def _adaptive_avg_pool(pool: Callable[..., Tensor], rank: int) -> Callable[..., 
     return adaptive_avg_pool
 
 
+def _batch_norm(native: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
+    """Outside training the saved statistics are empty, as in eager. Tracing would give them CUDA's shape."""
+
+    def batch_norm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        result, *statistics = native(*args, **kwargs)
+        is_training = kwargs["training"] if "training" in kwargs else next(arg for arg in args if isinstance(arg, bool))
+        return result, *(statistic if is_training else statistic.new_empty(0) for statistic in statistics)
+
+    return batch_norm
+
+
 def _on_the_cpu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For what would fall back anyway, and uses in-place views on the way."""
 
@@ -115,34 +126,34 @@ def _attention(
 ) -> Tensor:
     """Keep inference whole for its rule. On `xla` tensors torch always expands attention into its parts."""
     tensors = (query, key, value)
-    if (
-        (
-            attn_mask is None
-            or (not is_causal and attn_mask.ndim in (2, 4) and attn_mask.dtype in (torch.bool, query.dtype))
-        )
-        and not dropout_p
-        and not options.get("enable_gqa")
-        and not (
-            torch.is_grad_enabled()
-            and any(tensor is not None and tensor.requires_grad for tensor in (*tensors, attn_mask))
-        )
-        and not torch.is_autocast_enabled("xla")
-        and all(not tensor.is_cpu and tensor.ndim == 4 and tensor.numel() for tensor in tensors)
-        and (query.shape[:2], query.shape[3], key.shape) == (key.shape[:2], key.shape[3], value.shape)
-    ):
-        if attn_mask is not None and attn_mask.dtype == torch.bool:
-            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
-        whole = aten._scaled_dot_product_flash_attention_for_cpu
-        return whole(*tensors, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0].contiguous()  # type: ignore[no-any-return]
-    return F.scaled_dot_product_attention(*tensors, attn_mask, dropout_p, is_causal, **options)
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (*tensors, attn_mask))
+    is_plain = not (trains or dropout_p or options.get("enable_gqa") or torch.is_autocast_enabled("xla"))
+    if not (is_plain and _fit_the_kernel(*tensors) and (attn_mask is None or _mask_fits(attn_mask, query, is_causal))):
+        return F.scaled_dot_product_attention(*tensors, attn_mask, dropout_p, is_causal, **options)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+    whole = aten._scaled_dot_product_flash_attention_for_cpu
+    output: Tensor = whole(*tensors, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0]
+    return output.contiguous()
 
 
-_SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
+def _fit_the_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if not all(not tensor.is_cpu and tensor.ndim == 4 and tensor.numel() for tensor in (query, key, value)):
+        return False
+    return (query.shape[:2], query.shape[3], key.shape) == (key.shape[:2], key.shape[3], value.shape)
+
+
+def _mask_fits(mask: Tensor, query: Tensor, is_causal: bool) -> bool:
+    return not is_causal and mask.ndim in (2, 4) and mask.dtype in (torch.bool, query.dtype)
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((F.max_pool2d, torch.max_pool2d), _max_pool(F.max_pool2d_with_indices)),
     **dict.fromkeys((F.max_pool3d, torch.max_pool3d), _max_pool(F.max_pool3d_with_indices)),
     F.adaptive_avg_pool1d: _adaptive_avg_pool(F.adaptive_avg_pool1d, 1),
     F.adaptive_avg_pool2d: _adaptive_avg_pool(F.adaptive_avg_pool2d, 2),
     F.adaptive_avg_pool3d: _adaptive_avg_pool(F.adaptive_avg_pool3d, 3),
+    **{native: _batch_norm(native) for native in _torch.NATIVE_BATCH_NORMS},
     torch.stft: _on_the_cpu(torch.stft),
     F.scaled_dot_product_attention: _attention,
 }
