@@ -5,7 +5,7 @@ import timm
 import torch
 import transformers
 import xla_backend
-from helpers import strictly
+from helpers import strictly, without_copies
 
 from benchmarks.measure import relative_error
 
@@ -71,7 +71,7 @@ def warm_results(model, sample):
     """Inputs that the model was not compiled with, and its answers, from calls that copied nothing."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    compiled = strictly(model.eval())
+    compiled = without_copies(model.eval())
     main_output(compiled, sample())
     xla_backend.reset_stats()
     results = [(inputs, main_output(compiled, inputs)) for inputs in (sample(), sample())]

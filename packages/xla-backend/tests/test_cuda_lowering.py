@@ -212,7 +212,7 @@ def test_attention_that_cudnn_cannot_compile_is_lowered_plainly(card, caplog):
 @pytest.mark.parametrize(("name", "gates", "has_bias"), [("lstm", 4, True), ("lstm", 4, False), ("gru", 3, True)])
 def test_fused_recurrent_cells(card, name, gates, has_bias):
     fused = getattr(aten, f"_thnn_fused_{name}_cell").default
-    if not fused.has_kernel_for_dispatch_key(torch.DispatchKey.Meta) or (torch.__version__ < "2.10" and not has_bias):
+    if not fused.has_kernel_for_dispatch_key(torch.DispatchKey.Meta) or (torch.__version__ < "2.15" and not has_bias):
         pytest.skip("this torch cannot trace the operator")
     shapes = [(3, 5), (3, 4), (4 * gates, 5), (4 * gates, 4), *[(4 * gates,)] * (2 * has_bias)]
     x, state, *weights = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]

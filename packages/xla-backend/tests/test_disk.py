@@ -14,7 +14,7 @@ from helpers import run_script
 from xla_backend.execution import disk
 from xla_backend.lowering import registry
 from xla_backend.options import Options
-from xla_backend.runtimes.pjrt import runtime as pjrt_runtime
+from xla_backend.runtimes.pjrt import pjrt_runtime
 from xla_backend.runtimes.pjrt.cpu import CpuDevice
 from xla_backend.runtimes.pjrt.pjrt_runtime import PjrtRuntime
 from xla_backend.testing import assert_matches_eager

@@ -5,13 +5,13 @@ import logging
 import re
 from pathlib import Path
 
-import jax
 import pytest
 import torch
 import torch.nn.functional as F
 import xla_backend
 from helpers import strictly
 from numeric_programs import fill
+from xla_backend.lowering.miscompiles import LIBRARY_REDUCTIONS
 from xla_backend.lowering.target import Target
 
 BF16 = torch.bfloat16
@@ -100,8 +100,8 @@ def observe(case):
 @pytest.mark.parametrize("processor", ["AVX512"], indirect=True)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.methods[0])
 def test_a_tuned_method_agrees_with_the_plain_lowering(case, processor, caplog, monkeypatch):
-    if case.methods == ["fused softmax"] and jax.__version_info__ < (0, 12):
-        pytest.skip("this XLA has no such kernel")
+    if case.methods == ["fused softmax"] and LIBRARY_REDUCTIONS.affects(Target()):
+        pytest.skip("this XLA's kernel is turned off")
     monkeypatch.setenv("XLA_BACKEND_CACHE_DIR", "")
     with caplog.at_level(logging.DEBUG, "xla_backend.lowering.methods"):
         tuned = observe(case)

@@ -136,7 +136,7 @@ def test_float8_products_and_casts(dtype):
     assert_matches_eager(products, [[*torch.randn(2, 16, 32), torch.tensor(0.5), torch.randn(16), wide]])
 
 
-@pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="this torch has neither scaled_mm nor row scales on the CPU")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch has no scaled_mm on the CPU")
 def test_float8_products_scaled_by_rows():
     def product(left, right, left_scale, right_scale):
         rows = F.ScalingType.RowWise
@@ -177,13 +177,13 @@ def test_foreach_operators():
     )
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.10", reason="newer torch does not trace this gradient")
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="newer torch does not trace this gradient")
 def test_the_gradient_of_index_fill_counts_a_repeated_index_once():
     calls = [[leaf(4, 3), torch.tensor([2, 0, 2]), leaf()]]
     assert_matches_eager(lambda x, index, value: x.index_fill(0, index, value), calls, options={})
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="Dynamo refuses it")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo refuses it")
 def test_view_copy_of_a_transpose():
     assert_matches_eager(lambda x: torch.view_copy(x.t(), (12,)), [[leaf(3, 4)]])
 

@@ -70,7 +70,7 @@ def test_the_loss_follows_eager_for_200_steps(build, device):
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize(("kind", "options"), [("SGD", {"momentum": 0.9}), ("Adam", {"amsgrad": True}), ("AdamW", {})])
 def test_a_schedule_costs_no_compiles(kind, options, foreach, request):
-    if kind == "SGD" and torch.__version__ < "2.10":
+    if kind == "SGD" and torch.__version__ < "2.13":
         request.applymarker(pytest.mark.xfail(reason="Dynamo traces again for each value of `alpha`"))
 
     def run(model, compiler, *chunks):

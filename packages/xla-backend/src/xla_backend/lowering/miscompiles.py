@@ -28,17 +28,17 @@ class Miscompile:
 FAST_MIN_MAX = Miscompile(fixed_in=(0, 10))
 EXCESS_PRECISION = Miscompile(fixed_in=(0, 10))
 # Optimization barriers are removed before fusion, so that they hold back nothing but the simplifier.
-EARLY_BARRIER_REMOVAL = Miscompile(fixed_in=(0, 11))
+EARLY_BARRIER_REMOVAL = Miscompile(fixed_in=(0, 11, 1))
 # A reduction that goes to YNNPACK takes the operators around it along. There `maximum` drops a NaN, `exp` overflows
 # early, bytes saturate, rounding to bfloat16 is skipped, a long column of products is misread (jax#39103) and
 # seven dimensions crash (jax#40412).
-LIBRARY_REDUCTIONS = Miscompile(fixed_in=(0, 12))
+LIBRARY_REDUCTIONS = Miscompile(fixed_in=(0, 12, 2))
 # `atan`, into which some `atan2` are turned too, returns garbage from 512-bit vectors.
-WIDE_ARCTANGENT = Miscompile(fixed_in=(0, 12))
+WIDE_ARCTANGENT = Miscompile(fixed_in=(0, 12, 2))
 # A slice is updated in place from a shifted slice of the same array, which it overwrites as it reads (xla#49176).
-OVERLAPPING_UPDATE = Miscompile(fixed_in=(0, 12))
+OVERLAPPING_UPDATE = Miscompile(fixed_in=(0, 12, 2))
 # Padding is folded into a convolution or a window, which mishandles negative widths (xla#48713, 48715 and 48719).
-FOLDED_CROP = Miscompile(fixed_in=(0, 12))
+FOLDED_CROP = Miscompile(fixed_in=(0, 12, 2))
 
 _WITHOUT_REDUCTIONS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 

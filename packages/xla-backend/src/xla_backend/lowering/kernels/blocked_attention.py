@@ -18,9 +18,7 @@ from xla_backend.lowering.dtypes import cast, opmath, widen
 from xla_backend.lowering.kernels.if_finite import if_finite
 from xla_backend.lowering.kernels.products import contract, reduce_over
 from xla_backend.lowering.kernels.tiling import largest_divisor, sum_over_tiles
-
-# From this release XLA's CPU compiler makes one kernel of product, softmax and product, if only the result is used.
-_FUSES_SOFTMAX_FROM = (0, 12)
+from xla_backend.lowering.miscompiles import LIBRARY_REDUCTIONS
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,8 @@ class Attention:
         return [*self._attend(fuses=False), None][:2]
 
     def suits_fusing(self) -> bool:
-        can_fuse = self.ctx.on_cpu and self.ctx.target.xla_release >= _FUSES_SOFTMAX_FROM
+        """XLA's CPU library makes one kernel of product, softmax and product, if only the result is used."""
+        can_fuse = self.ctx.on_cpu and not LIBRARY_REDUCTIONS.affects(self.ctx.target)
         pays = not self.causal or math.prod(self.query.shape[:3]) * self.key.shape[2] >= tuning.CACHED_SCORES
         return can_fuse and pays and not self.wants_logsumexp and self.query.dtype != np.float16
 
