@@ -41,14 +41,24 @@ class Attention:
     def suits_fusing(self) -> bool:
         """XLA's CPU library makes one kernel of product, softmax and product, if only the result is used."""
         can_fuse = self.ctx.on_cpu and not LIBRARY_REDUCTIONS.affects(self.ctx.target)
-        pays = not self.causal or math.prod(self.query.shape[:3]) * self.key.shape[2] >= tuning.CACHED_SCORES
+        pays = not self.causal or self._is_long
         return can_fuse and pays and not self.wants_logsumexp and self.query.dtype != np.float16
 
     def fused(self) -> list[Any]:
         (output,) = self._attend(fuses=True)
-        if self.causal:  # The fused kernel hides later keys by a minimum, which lets a NaN in one of them through.
-            output = if_finite(self.key, output, lambda: self._attend(fuses=False)[0])
+        if self.causal or self._streams:
+            # A minimum hides later keys, and lets a NaN in one through. A bare softmax of only -inf is NaN too.
+            output = if_finite(output, output, lambda: self._attend(fuses=False)[0])
         return [output, None]
+
+    @property
+    def _is_long(self) -> bool:
+        return math.prod(self.query.shape[:3]) * self.key.shape[2] >= tuning.CACHED_SCORES
+
+    @property
+    def _streams(self) -> bool:
+        """XLA takes one pass over the scores only for a bare softmax, which a mask could leave without a key."""
+        return self._is_long and self.mask is None
 
     def _attend(self, *, fuses: bool) -> list[Array]:
         widths = [self.value.shape[-1], 1] if self.wants_logsumexp else [self.value.shape[-1]]
@@ -129,7 +139,11 @@ class Attention:
         positions: Array,
         query: Array,
     ) -> list[Array]:
-        weights, top, total = self._unnormalised_softmax(self._scores(query, key, mask, positions, fuses))
+        scores = self._scores(query, key, mask, positions, fuses)
+        if fuses and self._streams:
+            weights = lax.exp(scores - jnp.max(scores, 3, keepdims=True))
+            return [self._product(weights, value, -2) / jnp.sum(weights, 3, keepdims=True)]
+        weights, top, total = self._unnormalised_softmax(scores)
         output = self._product(weights, value, -2) / total
         return [output, jnp.where(top == -np.inf, 0, top) + lax.log(total)] if self.wants_logsumexp else [output]
 
