@@ -26,6 +26,8 @@ _ACCUMULATING = ("cumsum", "cumprod", "logcumsumexp", "logsumexp", "softmax", "l
 _TO_INTEGERS = ("byte", "char", "short", "int", "long")
 # At the limits of an integer type, eager's own arithmetic overflows in these, and `lcm` kills the process.
 _OVERFLOW_IN_EAGER = ("gcd", "lcm", "special.zeta", "masked.logsumexp")
+# Eager's kernel reads its last dimension as if it were contiguous.
+_IGNORES_STRIDES = "_scaled_dot_product_flash_attention_for_cpu"
 _SHARE_COLUMN_MAJOR = 1 / 3
 _MOST_SAMPLES_DRAWN = 300
 
@@ -104,6 +106,7 @@ def cases_of(op: OpInfo, sweep: Sweep) -> Iterator[Case]:
                 sample = SampleInput(sample.input, kwargs=options | {"stable": True})
             # A tensor loses its strides on the way to an xla device, and eager's copy must be the same.
             is_column_major = chance.random() < _SHARE_COLUMN_MAJOR and sweep.device != "xla"
+            is_column_major &= not op.name.endswith(_IGNORES_STRIDES)
             yield Case(op, dtype, sample, is_column_major)
 
 

@@ -193,4 +193,4 @@ def capturing_data_dependent_sizes() -> contextlib.AbstractContextManager[None]:
     return torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # type: ignore[no-any-return]
 
 
-NATIVE_BATCH_NORMS = (torch.native_batch_norm, torch._native_batch_norm_legit)
+NATIVE_BATCH_NORMS = (torch.native_batch_norm, torch._native_batch_norm_legit, torch.ops.aten._batch_norm_with_update)

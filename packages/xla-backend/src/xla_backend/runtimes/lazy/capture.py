@@ -94,12 +94,17 @@ def _adaptive_avg_pool(pool: Callable[..., Tensor], rank: int) -> Callable[..., 
 
 
 def _batch_norm(native: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
-    """Outside training the saved statistics are empty, as in eager. Tracing would give them CUDA's shape."""
+    """The saved statistics as on the CPU: in the parameters' dtype, and empty outside training."""
 
     def batch_norm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        result, *statistics = native(*args, **kwargs)
-        is_training = kwargs["training"] if "training" in kwargs else next(arg for arg in args if isinstance(arg, bool))
-        return result, *(statistic if is_training else statistic.new_empty(0) for statistic in statistics)
+        result, mean, scale, *rest = native(*args, **kwargs)
+        given = (*args, *kwargs.values())
+        dtype = next((tensor.dtype for tensor in given[1:] if isinstance(tensor, Tensor)), result.dtype)
+        is_training = all(argument is not False for argument in given)
+        saved = (
+            statistic.to(dtype) if is_training else result.new_empty(0, dtype=dtype) for statistic in (mean, scale)
+        )
+        return result, *saved, *rest
 
     return batch_norm
 
