@@ -116,3 +116,20 @@ def test_control_flow_runs_on_xla_on_every_device(device):
         expected = x.sin() if x.sum() > 0 else x.exp(), halved, (1 + x.cumsum(0) - x) * x
         torch.testing.assert_close(step(x.to(device)), expected, check_device=False)
     assert (xla_backend.stats().compiles, xla_backend.stats().executions) == (1, 2)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch cannot differentiate a scan")
+def test_a_scans_gradient_passes_through_a_carry_that_starts_as_a_constant():
+    def advance(state, x, decay):
+        return (state * decay + x).tanh(), (state * decay + x).sin()
+
+    def scanned(xs, decay):
+        return scan(lambda state, x: advance(state, x, decay), torch.zeros_like(xs[0]), xs)[1]
+
+    inputs = xs, decay = [torch.randn(shape, requires_grad=True) for shape in ((5, 4), (4,))]
+    state, total = torch.zeros(4), 0
+    for x in xs:
+        state, y = advance(state, x, decay)
+        total = total + y.sum()
+    actual = torch.autograd.grad(compiled(scanned)(xs, decay).sum(), inputs)
+    torch.testing.assert_close(actual, torch.autograd.grad(total, inputs))

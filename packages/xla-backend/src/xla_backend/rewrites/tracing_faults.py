@@ -26,6 +26,7 @@ def mend_dynamo_graph(module: fx.GraphModule) -> None:
             owner.recompile()
         elif node.target is torch.ops.higher_order.scan and torch.is_grad_enabled():
             _copy_results(getattr(owner, str(node.all_input_nodes[0].target)))
+            _differentiate_carry(node)
 
 
 def _checked_one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
@@ -42,6 +43,21 @@ def _copy_results(body: fx.GraphModule) -> None:
     with body.graph.inserting_before(output):
         output.args = fx.node.map_arg(output.args, lambda result: body.graph.call_function(torch.clone, (result,)))
     body.recompile()
+
+
+def _differentiate_carry(scan: fx.Node) -> None:
+    """Some versions pass no gradient from step to step if the first carry needs none."""
+    if not any(getattr(operand.meta.get("example_value"), "requires_grad", False) for operand in scan.all_input_nodes):
+        return
+    with scan.graph.inserting_before(scan):
+        scan.update_arg(1, fx.node.map_arg(scan.args[1], lambda carry: scan.graph.call_function(_as_leaf, (carry,))))
+    assert scan.graph.owning_module
+    scan.graph.owning_module.recompile()
+
+
+def _as_leaf(carry: Tensor) -> Tensor:
+    is_inexact = carry.is_floating_point() or carry.is_complex()
+    return carry.detach().requires_grad_() if is_inexact and not carry.requires_grad else carry
 
 
 def _into_dense(op: OpOverload, otherwise: Callable[..., Any] | None, x: Tensor, *args: Any, **kwargs: Any) -> Any:
