@@ -27,7 +27,7 @@ def _digamma(x: Array) -> Array:
 
 def _trigamma(x: Array) -> Array:
     reflects = x < 0.5
-    series = lax.zeta(jnp.full_like(x, 2), jnp.where(reflects, 1 - x, x))
+    series = jnp.where(x == np.inf, 0, lax.zeta(jnp.full_like(x, 2), jnp.where(reflects, 1 - x, x)))
     return jnp.where(reflects, (math.pi / lax.sin(math.pi * x)) ** 2 - series, series)
 
 
@@ -43,7 +43,9 @@ def _zeta(x: Array, q: Array) -> Array:
     start = (jnp.zeros_like(x), jnp.where(is_pole, 1, q))
     head, shifted = lax.while_loop(lambda state: jnp.any(state[1] < 0), add_term, start)
     edges = [x == 1, x < 1, is_pole, q == np.inf]
-    return jnp.select(edges, [np.inf, np.nan, np.inf, np.nan], head + lax.zeta(x, shifted))
+    # For a huge exponent only the first term counts, and the series of older releases overflows.
+    tail = jnp.where(x > 1e15, shifted**-x, lax.zeta(x, shifted))
+    return jnp.select(edges, [np.inf, np.nan, np.inf, np.nan], head + tail)
 
 
 def _incomplete_gamma(is_upper: bool, a: Array, x: Array) -> Array:
