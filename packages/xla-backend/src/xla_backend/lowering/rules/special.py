@@ -44,7 +44,7 @@ def _zeta(x: Array, q: Array) -> Array:
     head, shifted = lax.while_loop(lambda state: jnp.any(state[1] < 0), add_term, start)
     edges = [x == 1, x < 1, is_pole, q == np.inf]
     # For a huge exponent only the first term counts, and the series of older releases overflows.
-    tail = jnp.where(x > 1e15, shifted**-x, lax.zeta(x, shifted))
+    tail = jnp.where((x > 1e15) & (shifted <= 1), shifted**-x, lax.zeta(x, shifted))
     return jnp.select(edges, [np.inf, np.nan, np.inf, np.nan], head + tail)
 
 
