@@ -211,9 +211,15 @@ def test_constant_rows_have_no_spread_and_huge_ones_a_finite_one(device):
     assert_matches_eager(spreads, [arguments], device=device, rtol=1e-4, atol=1e-4)
 
 
-def test_a_bound_that_the_dtype_cannot_hold_raises():
-    with pytest.raises(RuntimeError, match="without overflow"):
-        torch.compile(lambda x: x.clamp(0, 256), backend="xla")(torch.tensor([7, 250], dtype=torch.uint8))
+def test_a_bound_that_the_dtype_cannot_hold_is_treated_as_in_eager():
+    def outcome(clamp):
+        """Older torch raises, and newer torch ignores such a bound."""
+        try:
+            return clamp(torch.tensor([7, 250], dtype=torch.uint8)).tolist()
+        except RuntimeError as error:
+            return "without overflow" in str(error) or error
+
+    assert outcome(torch.compile(lambda x: x.clamp(0, 256), backend="xla")) == outcome(lambda x: x.clamp(0, 256))
 
 
 def test_membership_of_a_number():
