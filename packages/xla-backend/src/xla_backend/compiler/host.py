@@ -35,9 +35,10 @@ def compile_graph(module: fx.GraphModule, pipeline: Pipeline, options: Options) 
     if options.strict and fallbacks:
         raise FallbackError.listing(fallbacks, "Turn off strict to run them in eager")
 
+    write_backs = [node for node, work in host_work.items() if work is HostWork.WRITE_BACK]
     if not options.zero_copy:
-        copy_out_results(host)
-    schedule_write_backs(host, [node for node, work in host_work.items() if work is HostWork.WRITE_BACK])
+        copy_out_results(host, write_backs)
+    schedule_write_backs(host, write_backs)
     dispatcher = Dispatcher(device=options.fallback_device, on_run=count_fallback)
     for node in fallbacks:
         marks.PROFILER_LABEL.set(node, f"xla::fallback {op_name(node)}")

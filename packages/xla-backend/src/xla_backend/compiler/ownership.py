@@ -1,6 +1,7 @@
 """Results that the caller can hold go into torch's own memory, where they can be resized and freed like any tensor."""
 
 import operator
+from collections.abc import Iterable
 
 import torch
 from torch import fx
@@ -10,12 +11,12 @@ from xla_backend.graph.nodes import base_of, is_mutation, tensors_in
 from xla_backend.telemetry.counters import count_copy
 
 
-def copy_out_results(host: fx.GraphModule) -> None:
+def copy_out_results(host: fx.GraphModule, write_backs: Iterable[fx.Node]) -> None:
     """Values that only reach a fallback, another partition or the backward pass stay where the runtime put them."""
-    graph = host.graph
+    graph, harmless = host.graph, set(write_backs)
     returned = [node for node in graph.output_node().all_input_nodes if not marks.IS_SAVED.of(node)]
     # An operator that writes to an argument may resize it, or give its storage to an input.
-    writers = [node for node in graph.nodes if is_mutation(node) and not _is_write_back(node)]
+    writers = [node for node in graph.nodes if is_mutation(node) and node not in harmless]
     reachable = [*returned, *(operand for writer in writers for operand in writer.all_input_nodes)]
     for base in dict.fromkeys(map(base_of, reachable)):
         if _may_be_the_runtimes(base) and all(tensor.is_cpu for tensor in tensors_in(base)):
@@ -24,10 +25,6 @@ def copy_out_results(host: fx.GraphModule) -> None:
                 owned = graph.call_function(_in_torchs_memory, (base,))
             owned.meta["val"] = base.meta["val"]
             base.replace_all_uses_with(owned, lambda user, owned=owned: user is not owned)  # type: ignore[misc]
-
-
-def _is_write_back(node: fx.Node) -> bool:
-    return node.target is torch.ops.aten.copy_.default or bool(marks.WRITTEN_ARGUMENT.of(node))
 
 
 def _may_be_the_runtimes(node: fx.Node) -> bool:

@@ -241,19 +241,22 @@ def _refuse_unknown_storage(node: fx.Node) -> str | None:
     given = arguments(node)
     base, offset = value_of(given["self"]), value_of(given["storage_offset"])
     size, stride = value_of(given["size"]), value_of(given["stride"])
-    if (
-        base.is_xla
-    ):  # It has no storage beyond its own elements, and torch_xla would ignore the order that they have here.
+    # An xla tensor has no storage beyond its own elements, and torch_xla would ignore the order that they have here.
+    if base.is_xla:
         return None
     if free_symbols(*base.shape, *base.stride(), base.storage_offset(), *size, *stride, offset):
         return "it addresses a storage whose layout changes between calls"
     # Any other input may start elsewhere in its storage on the next call.
     is_whole = is_synthetic_base(given["self"]) or (given["self"].op != "placeholder" and not is_view(given["self"]))
     is_fresh = is_whole and not base.storage_offset()
-    reach = (offset or 0) + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    reach = _last_position(size, stride, offset)
     if (offset is None or is_fresh) and dense_order(base.shape, base.stride()) is not None and reach < base.numel():
         return None
     return "it may address storage outside the tensor"
+
+
+def _last_position(size: Sequence[int], stride: Sequence[int], offset: int | None) -> int:
+    return (offset or 0) + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
 
 
 def _storage_and_positions(
@@ -261,7 +264,7 @@ def _storage_and_positions(
 ) -> tuple[Array, Array, tuple[int, ...]]:
     base = value_of(ctx.node.args[0])
     order = dense_order(base.shape, base.stride())
-    reach = (offset or 0) + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    reach = _last_position(size, stride, offset)
     if order is None or reach >= x.size:
         raise IndexError("the view reaches outside its operand")
     positions = jnp.full(size, offset or 0)
