@@ -69,6 +69,13 @@ PRODUCTS = [
         "s(shifted({a} + 1) @ w({n}, {n}))",
     ),
 ]
+EDGES = [
+    *("s({a}.index_add(0, edges({a}, 1), {b}[edges({b}, 3) - 1]))", "s(passed({a}, {b}[edges({b}, 5)]))"),
+    *(
+        "s(passed({a}, {b}.index_select(0, edges({b}, 3)) * {c}[edges({c}, 1), :1]))",
+        "s(passed({a}, {a}[edges({a}, 1)]))",
+    ),
+]
 STATE = [
     *("{a} * (state * 0.1)", "s({a} @ (state * 0.1).mT)", "s(v2 @ v2.mT)", "{a} * (state + 1)", "{a} * v2.abs()"),
     *("state.mul_(0.5) * 1", "state.add_(1) * 1", "state.add_({a}.detach().sign()) * 1", "state[:1].neg_() * 1"),
@@ -99,6 +106,7 @@ THEMES = [
     ([(16385, 3), (1, 192), (8, 256), (2048, 24), (1, 8, 16)], PRODUCTS),
     ([(1, 4, 512, 16), (2, 4, 24, 8)], ATTENTION),
     ([(7, 33), (3, 4, 5, 6, 2), (64, 64, 3, 3)], ARITHMETIC),
+    ([(1500, 64), (700, 4, 32)], EDGES),
 ]
 FILLINGS = ("normal", "normal", "integers", "holes", "flat rows", "not finite")
 CALLS = 4
@@ -108,6 +116,14 @@ def shifted(x):
     y = x.clone()
     y[..., 1:, :] = y[..., :-1, :].clone()
     return y
+
+
+def edges(x, step):
+    return torch.arange(3 * len(x), device=x.device) * step % len(x)
+
+
+def passed(x, messages):
+    return x.scatter_add(0, edges(x, 7).view(-1, *[1] * (x.ndim - 1)).expand_as(messages), messages)
 
 
 def spelled_layer_norm(x):
@@ -169,7 +185,8 @@ class Program:
         return "\n    ".join(["def program(v0, v1, v2, state):", *self.lines, f"return {', '.join(self.results)},"])
 
     def function(self, weights, direction=0):
-        scope = {"torch": torch, "F": F, "shifted": shifted, "w": lambda *shape: weights[shape]}
+        scope = {"torch": torch, "F": F, "shifted": shifted, "edges": edges, "passed": passed}
+        scope["w"] = lambda *shape: weights[shape]
         scope["layer_norm"] = spelled_layer_norm if direction else lambda x: F.layer_norm(x, x.shape[-1:])
         for name in "rs":
             scope[name] = (lambda x, name=name: Nudge.apply(x, direction, name == "s")) if direction else lambda x: x

@@ -1,6 +1,7 @@
 """Gradients, scatters and random numbers in buckets, whose padding is filled with the worst values."""
 
 import copy
+import logging
 import random
 
 import pytest
@@ -11,6 +12,7 @@ import xla_backend
 from bucketed import BUCKETS, WIDTH, random_shapes, refusals, sample
 from helpers import LONG_SUMS
 from torch import nn
+from xla_backend.lowering import tuning
 
 pytestmark = pytest.mark.usefixtures("hostile_padding", "no_exact_shapes")
 
@@ -65,6 +67,17 @@ def scatters(x, w):
     ]
 
 
+def messages(x, w):
+    """Each sample's first row is a node, and the first sample's rows give the edges."""
+    nodes, sources, targets = x[:, 0], ids(x, len(x))[0], ids(x.sin(), len(x))[0]
+    spread = targets[:, None].expand(-1, WIDTH)
+    return [
+        nodes.index_add(0, targets, nodes[sources - len(x)] * x[0, :, :1]),
+        torch.zeros_like(nodes).scatter_add(0, spread, nodes.index_select(0, sources) * w[0]),
+        nodes.index_put((sources,), nodes.sin().gather(0, spread), accumulate=True),
+    ]
+
+
 def attention(x, w):
     q, k, v = heads(x), heads(x @ w), heads(x.sin())
     mask = ((x[:, :, :1] > -1) & (x[:, None, :, 1] > 0))[:, None]
@@ -107,6 +120,16 @@ def assert_trains_in_buckets(function, reference=None, seed=0):
 @pytest.mark.slow
 def test_both_passes_share_a_bucket(function):
     assert_trains_in_buckets(function)
+
+
+@pytest.mark.slow
+def test_messages_go_in_tiles_in_a_bucket(monkeypatch, caplog):
+    monkeypatch.setenv("XLA_BACKEND_CACHE_DIR", "")
+    for name, size in {"MESSAGE_TILE_SIZE": 5 * WIDTH, "MIN_TILED_MESSAGES_SIZE": 0}.items():
+        monkeypatch.setattr(tuning, name, size)
+    with caplog.at_level(logging.DEBUG, "xla_backend.lowering.methods"):
+        assert_trains_in_buckets(messages)
+    assert caplog.messages.count("messages in tiles") >= 3
 
 
 STEPS = [

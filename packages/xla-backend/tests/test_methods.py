@@ -30,6 +30,14 @@ def decoding(x, cache):
     return F.scaled_dot_product_attention(x, written, written)
 
 
+def along_edges(x, weights):
+    sources, targets = torch.arange(len(weights)) * 7 % len(x) - 3, torch.arange(len(weights)) % (len(x) - 1)
+    spread = targets[:, None].expand(-1, x.shape[1])
+    x = x.index_add(0, targets, x[sources] * weights)
+    x = torch.zeros_like(x).scatter_add(0, spread, x[0] * x.index_select(0, sources + 3))
+    return x.index_put((sources,), x.gather(0, spread), accumulate=True)
+
+
 @dataclasses.dataclass
 class Case:
     methods: list
@@ -71,11 +79,15 @@ CASES = [
     Case(["weight on the left"], F.linear, ((8, 256), (256, 256))),
     Case(["split-k product"], F.linear, ((2048, 24), (12, 24))),
     Case(["attention in blocks", "attention's gradient in blocks"], attention, ((1, 2, 512, 8),) * 2),
+    Case(["messages in tiles"], along_edges, ((2000, 64), (4101, 1))),
     Case(["fused softmax"], attention, ((1, 2, 40, 8),) * 2),
     Case(["decoding from a cache"], decoding, ((1, 2, 1, 8), (1, 2, 300, 8))),
 ]
 # The plain forms themselves, and cuDNN's, which `test_cuda_lowering.py` covers.
-NOT_TUNED_FOR_THE_CPU = {"linear", "XLA's convolution", "dot", "plain product", "cuDNN's attention", "cuDNN's gradient"}
+NOT_TUNED_FOR_THE_CPU = {
+    *("scatter", "linear", "XLA's convolution", "dot", "plain product"),
+    *("cuDNN's attention", "cuDNN's gradient"),
+}
 # `test_freezing.py` and `test_quantised.py` have these.
 FOR_PREPARED_WEIGHTS = {
     "prepared Winograd",

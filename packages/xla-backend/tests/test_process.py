@@ -12,6 +12,8 @@ import torch
 import xla_backend
 from helpers import run_script
 from torch.multiprocessing.reductions import StorageWeakRef
+from xla_backend.execution.background import background
+from xla_backend.execution.stage import Stage
 
 pytestmark = pytest.mark.slow
 
@@ -173,6 +175,23 @@ def test_a_large_result_reuses_its_pages_until_the_caches_are_cleared(hole_mib):
         gc.collect()
         assert held - resident_pages() > pages * 0.9
     """)
+
+
+@pytest.mark.skipif(platform.system() != "Linux" or os.cpu_count() < 2, reason="sets OpenMP's threads on two cores")
+def test_a_call_beside_a_compile_spares_it_a_core(monkeypatch):
+    seen, earlier, cores = [], torch.get_num_threads(), len(os.sched_getaffinity(0))
+    compiled = torch.compile(lambda x: x.sin().sum(), backend="xla", dynamic=True)
+    compiled(torch.randn(5))
+    monkeypatch.setattr(Stage, "_run_eagerly", lambda *_: [seen.append(torch.get_num_threads()) or torch.zeros(())])
+    try:
+        torch.set_num_threads(cores)
+        compiled(torch.randn(5))
+        for length, is_compiling in [(6, True), (7, False)]:
+            monkeypatch.setattr(background, "is_compiling", is_compiling)
+            compiled(torch.randn(length))
+    finally:
+        torch.set_num_threads(earlier)
+    assert seen == [cores - 1, cores]
 
 
 @pytest.mark.skipif(platform.system() != "Linux" or os.cpu_count() < 2, reason="watches Linux's threads on two cores")

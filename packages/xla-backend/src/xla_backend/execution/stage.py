@@ -1,5 +1,6 @@
 """One partition at run time: find the executable for this call's shape, and run it."""
 
+import contextlib
 import functools
 import logging
 import time
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from xla_backend._compat._openmp import sparing_a_core
 from xla_backend.errors import FallbackError
 from xla_backend.execution.background import background
 from xla_backend.execution.executables import Executables, Key, why_no_bucket
@@ -90,7 +92,8 @@ class Stage:
             if executable := self._cached(key):
                 results = executable(tensors)
             elif self._must_not_wait():
-                return self._run_without_waiting(key, scalars, tensors)
+                with sparing_a_core() if background.is_compiling else contextlib.nullcontext():
+                    return self._run_without_waiting(key, scalars, tensors)
             else:
                 results = self._compile_and_run(key, scalars, tensors)
         except RunEagerly as cause:

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
+from torch import fx
 
 from xla_backend._compat._torch import tree_leaves
-from xla_backend.graph.nodes import arguments, packet_of, packets_named
+from xla_backend.graph.nodes import arguments, packet_of, packets_named, value_of
 from xla_backend.lowering.barriers import barrier
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
@@ -48,6 +49,17 @@ def _error_along_dimension(ctx: Context) -> type[Exception]:
         return RuntimeError if dim % rank == 1 else IndexError
     is_scatter = packet_of(ctx.node) is aten.index_add and rank > 1 and dim % rank in (0, rank - 1)
     return RuntimeError if is_scatter else IndexError
+
+
+def unexpanded(x: Array, dim: int, index: Array, node: fx.Node) -> Array | None:
+    """The one line of an index that is expanded over all other dimensions, and so picks whole slices."""
+    strides = value_of(node).stride()
+    others = [each for each in range(len(strides)) if each != dim % x.ndim]
+    if not others or any(
+        index.shape[each] != x.shape[each] or (strides[each] and x.shape[each] > 1) for each in others
+    ):
+        return None
+    return index[*(0 if each in others else slice(None) for each in range(x.ndim))] if index.size else None
 
 
 def take_slices(ctx: Context, x: Array, dim: int, index: Array) -> Array:

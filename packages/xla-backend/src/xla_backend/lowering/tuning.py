@@ -87,5 +87,10 @@ MIN_TOP_K_RATIO = 64
 MAX_UNROLLED_WINDOW = 64
 MAX_UNROLLED_BAG = 32
 
+# Rows that are gathered only to be added elsewhere go this many elements at a time.
+MESSAGE_TILE_SIZE = 2**14
+MIN_TILED_MESSAGES_SIZE = 2**18
+MIN_MESSAGE_TILES = 4
+
 # From here an operator with a slow form loses more than the tenth of a millisecond that ending a partition costs.
 MIN_EAGER_SIZE = 2**15

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +69,16 @@ class Editor(Replacement):
             real = self(aten.view.default, real, [-1 if each == dim else 1 for each in range(len(axes))])
             tensor = self(aten.where.self, real, tensor, self.scalar(fill, tensor.meta["val"].dtype))
         return tensor
+
+    def unrepeated(self, tensor: fx.Node, kept: Collection[int], change: Callable[[fx.Node], fx.Node]) -> fx.Node:
+        """`change(tensor)`, still expanded wherever it was but along `kept`. Such an index picks whole slices."""
+        value = tensor.meta["val"]
+        repeated = [dim for dim, size in enumerate(value.shape) if size > 1 and not value.stride(dim)]
+        if not (repeated := [dim for dim in repeated if dim not in kept]):
+            return change(tensor)
+        for dim in repeated:
+            tensor = self(aten.slice.Tensor, tensor, dim, 0, 1)
+        return self(aten.expand.default, change(tensor), list(value.shape))
 
     def reshape(self, tensor: fx.Node, shape: Sequence[int]) -> fx.Node:
         if list(tensor.meta["val"].shape) == list(shape):

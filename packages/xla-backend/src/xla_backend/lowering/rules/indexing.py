@@ -11,13 +11,14 @@ from jax import Array, lax
 from torch import fx
 
 from xla_backend.graph.geometry import channels_last
-from xla_backend.graph.nodes import arguments, packet_of, tensors_in, value_of
+from xla_backend.graph.nodes import arguments, packet_of, tensors_in
 from xla_backend.lowering import tuning
 from xla_backend.lowering.barriers import row_major_barrier
 from xla_backend.lowering.context import Context, Patch
 from xla_backend.lowering.dtypes import cast, highest, is_inexact, lowest, widen
-from xla_backend.lowering.gathering import checked, take_slices
+from xla_backend.lowering.gathering import checked, take_slices, unexpanded
 from xla_backend.lowering.helpers import Operand, aten
+from xla_backend.lowering.kernels.messages import add_rows
 from xla_backend.lowering.miscompiles import FAST_MIN_MAX
 from xla_backend.lowering.registry import lowers
 
@@ -42,22 +43,11 @@ def _repeat_interleave(ctx: Context, repeats: Array) -> Array:
     return jnp.repeat(jnp.arange(repeats.size), repeats, total_repeat_length=ctx.shape[0])
 
 
-def _unexpanded(ctx: Context, x: Array, dim: int, index: Array) -> Array | None:
-    """The one line of an index that is expanded over all other dimensions, and so picks whole slices."""
-    strides = value_of(arguments(ctx.node)["index"]).stride()
-    others = [each for each in range(len(strides)) if each != dim % x.ndim]
-    if not others or any(
-        index.shape[each] != x.shape[each] or (strides[each] and x.shape[each] > 1) for each in others
-    ):
-        return None
-    return index[*(0 if each in others else slice(None) for each in range(x.ndim))] if index.size else None
-
-
 @lowers(aten.gather.default)
 def _gather(ctx: Context, x: Array, dim: int, index: Array) -> Array:
     x, index = jnp.atleast_1d(x), jnp.atleast_1d(index)
     dim %= x.ndim
-    if (line := _unexpanded(ctx, x, dim, index)) is not None:
+    if (line := unexpanded(x, dim, index, arguments(ctx.node)["index"])) is not None:
         return _take(ctx, x, dim, line)  # type: ignore[no-any-return]
     x = lax.slice(x, [0] * x.ndim, [x.shape[d] if d == dim else index.shape[d] for d in range(x.ndim)])
     return jnp.take_along_axis(x, checked(ctx, index, x.shape[dim]), dim, mode="clip")
@@ -129,6 +119,8 @@ def _index_put(ctx: Context, x: Array, indices: Sequence[Array | None], values: 
     subscript = _subscript(ctx, x, indices)
     if ctx.on_cpu and dim and values.size >= x.size // 2 and all(index is not None for index in indices[dim:]):
         return _put_rows(ctx, x, dim, subscript[dim:], values, accumulate)
+    if accumulate and len(indices) == 1 and x.dtype != np.bool_:
+        return add_rows(ctx, x, subscript[0], values, arguments(ctx.node)["values"])
     result = _combine(x.at[subscript], values, accumulate)
     is_one_row = not accumulate and len(indices) == dim + 1 and first.shape == (1,)
     return _noting_patch(ctx, result, x, dim, first, values) if is_one_row else result
@@ -229,6 +221,8 @@ def _index_copy(ctx: Context, x: Array, dim: int, index: Array, source: Array) -
 @lowers(aten.index_add.default)
 def _index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alpha: Operand) -> Array:
     source = widen(source)
+    if x.ndim and dim % x.ndim == 0 and not isinstance(alpha, Array) and alpha == 1 and is_inexact(x.dtype):
+        return add_rows(ctx, widen(x), *_slices(ctx, x, 0, index), source, arguments(ctx.node)["source"])
     return _combine(_along(ctx, widen(x), dim, index), source * cast(alpha, source.dtype), accumulate=True)
 
 
@@ -246,7 +240,7 @@ def _scatter_operands(ctx: Context, x: Array, dim: int, index: Array, source: Op
     if np.ndim(source):
         source = lax.slice(source, [0] * index.ndim, index.shape)
     values = jnp.broadcast_to(cast(source, x.dtype), index.shape)
-    if (line := _unexpanded(ctx, x, dim, index)) is not None:
+    if (line := unexpanded(x, dim, index, arguments(ctx.node)["index"])) is not None:
         return _slices(ctx, x, dim, line), values
     index = checked(ctx, index, x.shape[dim])
     coordinates = (index if d == dim % x.ndim else lax.broadcasted_iota(_INT64, index.shape, d) for d in range(x.ndim))
@@ -271,7 +265,10 @@ def _scatter_reduce(
     if not index.size:
         return x
     x = widen(jnp.atleast_1d(x))
-    return _reduce_at(ctx, x, *_scatter_operands(ctx, x, dim, index, source), reduce, include_self)
+    where, values = _scatter_operands(ctx, x, dim, index, source)
+    if reduce == "sum" and include_self and len(where) == 1 and np.ndim(source) and is_inexact(x.dtype):
+        return add_rows(ctx, x, where[0], values, arguments(ctx.node)["src"])
+    return _reduce_at(ctx, x, where, values, reduce, include_self)
 
 
 lowers(aten.scatter_add.default)(

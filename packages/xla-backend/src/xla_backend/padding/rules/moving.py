@@ -226,7 +226,7 @@ def guard_index(site: Site, name: str, axis: Axis, slot: int | None = None) -> N
 
     def guard(edit: Editor) -> None:
         if slot is None:
-            edit.update(**{name: guarded(edit, edit[name])})
+            edit.update(**{name: edit.unrepeated(edit[name], crossed, lambda index: guarded(edit, index))})
         else:
             edit.update(**{name: [guarded(edit, each) if at == slot else each for at, each in enumerate(edit[name])]})
 

@@ -84,8 +84,11 @@ def _divert(site: Site, dim: int, picked: list[Axis], slot: int | None = None) -
 
     def divert(edit: Editor) -> None:
         base, index, spare = edit["self"], edit[name] if slot is None else edit[name][slot], edit.padded(size)
-        index = guarded_index(edit, index, size, wraps, spare + 1)
-        index = edit.masked(index, picked, crossed, spare)
+
+        def diverted(index: fx.Node) -> fx.Node:
+            return edit.masked(guarded_index(edit, index, size, wraps, spare + 1), picked, crossed, spare)
+
+        index = edit.unrepeated(index, crossed, diverted)
         if slot is not None:
             index = [index if at == slot else each for at, each in enumerate(edit[name])]
         longer = edit(aten.cat.default, [base, edit(aten.slice.Tensor, base, dim, 0, 1)], dim)

@@ -13,12 +13,12 @@ import torch
 from xla_transfer import Target
 
 from xla_backend._compat import _jax
+from xla_backend._compat._openmp import on_all_cores, release_idle_threads
 from xla_backend._compat._torch import from_dlpack, to_dlpack
 from xla_backend.lowering.program import NARROW_FLOATS
 from xla_backend.runtime import RunEagerly
 from xla_backend.runtimes.pjrt.crossing import FAILED_CHECK
 from xla_backend.runtimes.pjrt.heap import Reserve
-from xla_backend.runtimes.pjrt.threads import on_all_cores, release_idle_threads
 
 _ALIGNMENT = 64
 # Starting one of torch's threads again takes about 50 µs, which only a much longer execution earns back.

@@ -14,6 +14,7 @@ from torch import fx
 from xla_shapecache import DiskCache
 
 from xla_backend._compat import _jax
+from xla_backend._compat._openmp import on_all_cores
 from xla_backend.lowering import interpreter
 from xla_backend.lowering.methods import Tuner
 from xla_backend.lowering.program import Convention
@@ -29,7 +30,6 @@ from xla_backend.runtimes.pjrt.cuda_executable import CudaExecutable, gpu_conven
 from xla_backend.runtimes.pjrt.device import Device
 from xla_backend.runtimes.pjrt.heap import return_free_pages
 from xla_backend.runtimes.pjrt.replay import replaying
-from xla_backend.runtimes.pjrt.threads import on_all_cores
 
 # Below this, a copy back costs less than keeping track of a buffer.
 _MIN_IN_PLACE_BYTES = 2**16

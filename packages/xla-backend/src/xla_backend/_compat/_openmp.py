@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import torch
 
 from xla_backend._compat._torch import native_library
 
@@ -11,12 +13,33 @@ from xla_backend._compat._torch import native_library
 _openmp = native_library()
 _HAS_OPENMP = hasattr(_openmp, "omp_pause_resource_all")
 _PAUSE_SOFT = 1
+_set_mkl_threads: Callable[[int], int] = getattr(_openmp, "MKL_Set_Num_Threads_Local", int)
 
 
 def release_idle_threads() -> None:
     """After a parallel operator they spin for several milliseconds, in case another one follows."""
     if _HAS_OPENMP:
         _openmp.omp_pause_resource_all(_PAUSE_SOFT)
+
+
+@contextlib.contextmanager
+def sparing_a_core() -> Iterator[None]:
+    """For torch's operators on this thread, while another thread is busy.
+
+    Each operator ends when the last of its threads does, so one that shares a core makes all the others wait.
+    """
+    threads = torch.get_num_threads()
+    if not (_HAS_OPENMP and threads > 1 and threads >= len(os.sched_getaffinity(0))):
+        yield
+        return
+    # Both are settings of this thread alone, which torch.set_num_threads is not.
+    _openmp.omp_set_num_threads(threads - 1)
+    of_mkl = _set_mkl_threads(threads - 1)
+    try:
+        yield
+    finally:
+        _openmp.omp_set_num_threads(threads)
+        _set_mkl_threads(of_mkl)
 
 
 @contextlib.contextmanager
