@@ -34,12 +34,17 @@ class Target:
     """False for another compiler, which gets each operator in its plainest form."""
     has_fast_bfloat16: bool = True
     """False where products in bfloat16 are emulated, and slower than those in float32."""
+    has_only_avx2: bool = False
+    multiplies_by_eigen: bool = False
+    """Whether XLA gives this program's products to Eigen, and not to YNNPACK."""
     in_torch_xla: bool = False
     """Whether torch_xla's XLA compiles it. That one is older than jaxlib's, and has no LAPACK."""
 
     @classmethod
     def for_cpu(cls) -> Self:
-        return cls(has_fast_bfloat16=not processor_features().isdisjoint(_BFLOAT16_FEATURES))
+        features = processor_features()
+        has_only_avx2 = "avx2" in features and "avx512f" not in features
+        return cls(has_fast_bfloat16=not features.isdisjoint(_BFLOAT16_FEATURES), has_only_avx2=has_only_avx2)
 
     @classmethod
     def for_cuda(cls, *, is_tuned: bool = True) -> Self:

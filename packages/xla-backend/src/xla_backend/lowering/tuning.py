@@ -17,8 +17,10 @@ MAX_SWAPPED_ROWS = 128
 MAX_SWAPPED_WIDENING = 8
 # A float32 copy of one bfloat16 operand pays only if this many rows of the other read it.
 MIN_WIDENED_ROWS = 96
-# For so many rows, a frozen weight is stored with its depth outermost, which XLA repacks faster.
-DEPTH_MAJOR_ROWS = range(9, 128)
+# Eigen multiplies for a program that has at least this share of its multiply-adds in forms that suit it.
+MIN_EIGEN_SHARE = 0.85
+EIGEN_SWAPPED_ROWS = range(16, 2049)
+MIN_EIGEN_ROWS = 16
 SLAB_LANES = 32
 MAX_SLABS = 18
 MIN_SPLIT_DEPTH = 512

@@ -122,6 +122,8 @@ def _suits_swapping(product: _Product) -> bool:
     (rows, depth), columns, lanes = left.shape[-2:], right.shape[-1], tuning.VECTOR_LANES
     if not _can_swap(product):
         return False
+    if ctx.target.multiplies_by_eigen and left.ndim == 2 and rows in tuning.EIGEN_SWAPPED_ROWS:
+        return True
     if ctx.target.in_torch_xla:
         # Its XLA copies the right operand on every call, which costs more than transposing both sides of the product.
         return rows * (depth + columns) < depth * columns

@@ -23,7 +23,7 @@ _VIEWS = (aten.view.default, aten._unsafe_view.default)
 _FOLDED_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 
-def linear_parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
+def _linear_parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
     """The input, the weight as depth by outputs, and the bias, if the node is a plain linear layer."""
     if node.target not in (aten.mm.default, aten.addmm.default):
         return None
@@ -38,7 +38,7 @@ def fold_batch_norms(module: fx.GraphModule, is_frozen: IsFrozen) -> None:
     graph, mode = module.graph, fake_mode_of(module.graph)
     for norm in graph.find_nodes(op="call_function", target=aten._native_batch_norm_legit_no_training.default):
         layer, *statistics, _, eps = arguments(norm).values()
-        linear = linear_parts(layer)
+        linear = _linear_parts(layer)
         if not (linear or (layer.target is aten.convolution.default and not layer.args[6])):
             continue
         x, weight, bias = linear or layer.args[:3]
@@ -77,7 +77,7 @@ def join_projections(module: fx.GraphModule, is_frozen: IsFrozen) -> None:
     """Such as those of queries, keys and values."""
     siblings: dict[Hashable, list[fx.Node]] = {}
     for node in module.graph.nodes:
-        if (parts := linear_parts(node)) and all(map(is_frozen, parts[1:])) and not is_frozen(parts[0]):
+        if (parts := _linear_parts(node)) and all(map(is_frozen, parts[1:])) and not is_frozen(parts[0]):
             source = parts[0]
             while source.target in _VIEWS:
                 source = source.all_input_nodes[0]
@@ -88,7 +88,7 @@ def join_projections(module: fx.GraphModule, is_frozen: IsFrozen) -> None:
 
 
 def _join(group: list[fx.Node], emit: Replacement) -> None:
-    inputs, weights, biases = zip(*filter(None, map(linear_parts, group)), strict=True)
+    inputs, weights, biases = zip(*filter(None, map(_linear_parts, group)), strict=True)
     for operand in filter(None, (*weights, *biases)):
         _move_before(operand, group[0])
     weight = emit(aten.t.default, emit.once(_stacked, list(weights)))

@@ -38,7 +38,7 @@ class Autotuner:
             for name, value in _fields(problem).items()
             if name != "ctx"
         ]
-        machine = f"{jax.__version__} {self._device.description}"
+        machine = f"{jax.__version__} {self._device.description} {problem.ctx.target}"
         key = fingerprint(methods=repr(list(by_name)), problem=repr(described), machine=machine)
 
         def choose() -> bytes:

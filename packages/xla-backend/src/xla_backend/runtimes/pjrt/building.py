@@ -9,6 +9,7 @@ import torch
 
 from xla_backend.lowering import miscompiles
 from xla_backend.lowering.kernels.cudnn import has_attention
+from xla_backend.lowering.libraries import library_flags, with_best_library
 from xla_backend.lowering.methods import Tuner
 from xla_backend.lowering.program import Convention, emit_stablehlo, trace_program
 from xla_backend.lowering.target import CudaTarget, Target
@@ -38,7 +39,9 @@ def build(compiler: Compiler, program: Program, convention: Convention, tuner: T
 
 
 def compile_guarded(compiler: Compiler, module: Any, target: Target, flags: dict[str, Any]) -> Any:
-    return compiler.compile(module, _with_guards(flags, miscompiles.guarding_flags(target, module)))
+    return compiler.compile(
+        module, _with_guards(library_flags(target) | flags, miscompiles.guarding_flags(target, module))
+    )
 
 
 def lowered_module(compiler: Compiler, program: Program, convention: Convention, tuner: Tuner | None = None) -> Any:
@@ -55,7 +58,9 @@ def compiler_flags(compiler: Compiler, program: Program) -> dict[str, Any]:
 
 
 def _target(program: Program) -> Target:
-    return program.variant if isinstance(program.variant, Target) else Target.for_cpu()
+    if isinstance(program.variant, Target):
+        return program.variant
+    return with_best_library(Target.for_cpu(), program.module)
 
 
 def _with_guards(flags: dict[str, Any], guards: dict[str, Any]) -> dict[str, Any]:

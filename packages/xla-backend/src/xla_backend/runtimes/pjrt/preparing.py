@@ -11,32 +11,18 @@ from xla_backend._compat._torch import fake_mode_of, likely_sizes
 from xla_backend.graph.editing import Replacement
 from xla_backend.graph.geometry import inverse
 from xla_backend.graph.nodes import arguments
-from xla_backend.lowering import tuning
 from xla_backend.lowering.kernels import winograd
 from xla_backend.lowering.kernels.windows import Window
 from xla_backend.lowering.rules.convolution import WITH_WINOGRAD_FILTERS
-from xla_backend.rewrites.freezing.merging import linear_parts
 
 aten = torch.ops.aten
 
 
 def prepare_weights(module: fx.GraphModule, is_frozen: Callable[[Any], bool]) -> None:
-    mode, made = fake_mode_of(module.graph), dict[Any, fx.Node]()
-    for node in list(module.graph.nodes):
-        emit = Replacement(node, mode)
-        if node.target is aten.convolution.default and is_frozen(node.args[1]) and not arguments(node)["transposed"]:
-            _prepare_filters(emit)
-        elif (parts := linear_parts(node)) and is_frozen(parts[1]) and _gains_by_rows(node, parts[1]):
-            # An unrolled loop transposes one weight anew for each step.
-            weight = parts[1]
-            key = weight.args[0] if weight.target is aten.t.default else (weight,)
-            made[key] = made.get(key) or emit.once(_stored_in_order, weight, (0, 1))
-            emit.update(mat2=made[key])
-
-
-def _gains_by_rows(product: fx.Node, weight: fx.Node) -> bool:
-    rows, value = likely_sizes(product.meta["val"])[0], weight.meta["val"]
-    return value.dtype == torch.float32 and not value.is_contiguous() and rows in tuning.DEPTH_MAJOR_ROWS
+    mode = fake_mode_of(module.graph)
+    for node in module.graph.find_nodes(op="call_function", target=aten.convolution.default):
+        if is_frozen(node.args[1]) and not arguments(node)["transposed"]:
+            _prepare_filters(Replacement(node, mode))
 
 
 def _prepare_filters(emit: Replacement) -> None:
