@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import xla_backend
 from helpers import strictly
 from numeric_programs import fill
+from xla_backend.execution.stage import _stages
 from xla_backend.lowering.miscompiles import LIBRARY_REDUCTIONS
 from xla_backend.lowering.target import Target
 
@@ -129,8 +130,10 @@ def test_a_tuned_method_agrees_with_the_plain_lowering(case, processor, caplog, 
         tuned = observe(case)
         assert set(case.methods) <= set(caplog.messages)
     monkeypatch.setattr(Target, "on_cpu", False)
-    plain = observe(case)
+    assert_agree(case, tuned, observe(case))
 
+
+def assert_agree(case, tuned, plain):
     is_linear = case.function not in (attention, decoding)
     for filling in plain:
         for actual, expected in zip(tuned[filling], plain[filling], strict=True):
@@ -152,3 +155,29 @@ def test_winograd_keeps_holes_signs_and_the_ties_of_a_flat_area(weight):
     holed = fill("holes", (2, 64, 32, 32), torch.float32, generator)
     for x in (holed, holed[..., :1, :1].expand_as(holed).contiguous()):
         torch.testing.assert_close(compiled(x, w), decisions(x, w))
+
+
+def mlp(x, w):
+    return F.linear(F.linear(x, w).relu(), w.T)
+
+
+@pytest.mark.parametrize("processor", ["AVX2"], indirect=True)
+@pytest.mark.parametrize(
+    ("case", "is_eigen"),
+    [
+        (Case([], mlp, ((21, 300), (280, 300))), True),
+        (Case([], mlp, ((272, 256), (40, 256))), True),
+        (Case([], mlp, ((4, 300), (280, 300))), False),
+        (Case([], mlp, ((32, 64), (64, 64)), BF16), False),
+        (Case([], convolution(), ((2, 64, 12, 12), (64, 64, 3, 3))), False),
+    ],
+)
+def test_eigen_multiplies_where_the_forms_suit_it(case, is_eigen, processor, monkeypatch):
+    if LIBRARY_REDUCTIONS.affects(Target()):
+        pytest.skip("this XLA stays with YNNPACK")
+    xla_backend.clear_caches()
+    chosen = observe(case)
+    (entry,) = (entry for stage in _stages for entry in stage.executables.cache._entries.values())
+    assert (" dot(" in entry.value.loaded.hlo_modules()[0].to_string().partition("ENTRY")[2]) == is_eigen
+    monkeypatch.setattr(Target, "on_cpu", False)
+    assert_agree(case, chosen, observe(case))

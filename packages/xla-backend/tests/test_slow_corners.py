@@ -1,6 +1,7 @@
 """The forms that keep a slow operator, an unrolled program or a repeated block from costing more than it must."""
 
 import logging
+import random
 import re
 
 import pytest
@@ -53,11 +54,50 @@ def test_an_expanded_index_moves_whole_slices():
         strictly(function)(torch.ones(6, 3), torch.full((6,), 6))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_running_sums_of_many_narrow_lines(dtype, device):
+    def function(x):
+        return x.cumsum(1), x[..., 0].cumsum(1), x[:2, :, 1].sign().cumprod(-1), x.permute(2, 0, 1).cumsum(2)
+
+    calls = [(fill(filling, (80, 300, 3), dtype, torch.Generator()).round(),) for filling in ("integers", "holes")]
+    assert_matches_eager(function, calls, device=device)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_array_is_transposed_in_tiles_from_any_order_to_any_other(seed):
+    chance, shape = random.Random(seed), (3, 1, 24, 10, 9, 17)
+    orders = [chance.sample(range(6), 6) for _ in range(7)]
+
+    def function(x):
+        y = x.permute(orders[0]) * 2
+        return [y.permute(order).contiguous() for order in orders] + [y.sum(order[:2]) for order in orders]
+
+    assert_matches_eager(function, [(torch.randint(-9, 9, shape).float(),) for _ in range(2)])
+
+
+@pytest.mark.parametrize("shape", [(3, 9, 11), (2, 3, 9, 11)])
+def test_unfolding_by_slices(shape, device):
+    def function(x):
+        return F.unfold(x, (2, 3), (2, 1), (1, 2), (3, 2)), F.unfold(x.mT, 1), F.unfold(x, 8)
+
+    assert_matches_eager(function, [(torch.randn(shape, requires_grad=True),) for _ in range(2)], device=device)
+
+
+def test_the_lowered_form_of_a_repeated_region_loads(tmp_path):
+    model, x = nn.Sequential(*(Block(8, 8) for _ in range(3))), torch.randn(2, 8)
+    xla_backend.lower(model, x).save(tmp_path / "saved")
+    torch.testing.assert_close(xla_backend.load(tmp_path / "saved")(x), model(x))
+
+
 @pytest.mark.parametrize(
-    "function", [lambda x: x.median(), lambda x: x.cummax(0), lambda x: x % 0.3, lambda x: x.long().sort()[0]]
+    "function",
+    [
+        *(lambda x: x.median(), lambda x: x.cummax(0), lambda x: x % 0.3, lambda x: x.long().sort()[0]),
+        *(lambda x: x.round().view(4, -1).cumsum(1), lambda x: x.round().scatter_add(0, x.abs().long(), x.round())),
+    ],
 )
 def test_a_slow_form_is_left_to_eager_where_it_is_large_and_says_so(function):
-    small, large = torch.randn(100), torch.randn(2**16)
+    small, large = torch.randn(100), torch.randn(2**19)
     assert not xla_backend.explain(function, small).fallbacks
     (fallback,) = xla_backend.explain(function, large).fallbacks
     assert "faster in eager" in fallback.reasons[0]

@@ -51,7 +51,7 @@ class Scope:
     """The nodes that depend on no input, whose values XLA may know."""
 
     def __post_init__(self) -> None:
-        self.layouts = Layouts(is_tuned=self.target.on_cpu)
+        self.layouts = Layouts(self.target)
 
     def passed(self) -> Array:
         """Whether every check so far holds."""

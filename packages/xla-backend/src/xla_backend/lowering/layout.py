@@ -11,17 +11,20 @@ from typing import Any
 
 import numpy as np
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from xla_backend.graph.geometry import inverse
 from xla_backend.lowering import tuning
 from xla_backend.lowering.barriers import barrier
+from xla_backend.lowering.target import Target
 
 type Order = tuple[int, ...]
 
 
 class Layouts:
-    def __init__(self, *, is_tuned: bool) -> None:
-        self._is_tuned = is_tuned
+    def __init__(self, target: Target) -> None:
+        self._is_tuned = target.on_cpu
+        self._moves_in_tiles = target.on_cpu and not target.in_torch_xla
         self._flattened: dict[int, tuple[Array, Array]] = {}
         self._origins: dict[int, tuple[Array, Array, Order]] = {}
 
@@ -42,6 +45,24 @@ class Layouts:
         # Holding the result keeps its id from being used again.
         self._origins[id(result)] = (result, base, combined)
         return result
+
+    def move(self, array: Array, dims: Sequence[int]) -> Array:
+        """`permute`, for a reader that needs the result in that order in memory.
+
+        XLA transposes a tile at a time only in a kernel that does nothing else, and is then several times as fast.
+        """
+        result = self.permute(array, dims)
+        if not self._moves_in_tiles or array.size < tuning.MIN_TILED_TRANSPOSE_SIZE:
+            return result
+        base, combined = self._origin(result)
+        start, stop = _innermost_run(base.shape, combined)
+        sides = math.prod(base.shape[start:stop]), math.prod(base.shape[stop:])
+        if min(sides) < tuning.TRANSPOSE_TILE:
+            return result
+        swapped = barrier(base.reshape(-1, *sides)).swapaxes(1, 2)
+        swapped = barrier(with_layout_constraint(swapped, Layout((0, 1, 2))))  # type: ignore[no-untyped-call]
+        order = (*range(start), *range(stop, base.ndim), *range(start, stop))
+        return self.permute(self.restore(swapped.reshape([base.shape[dim] for dim in order]), order), combined)
 
     def restore(self, array: Array, order: Sequence[int]) -> Array:
         """Undo `permute(array, order)`."""
@@ -103,6 +124,15 @@ class Layouts:
         if id(array) not in self._flattened:
             self._flattened[id(array)] = (array, barrier(array.reshape(-1)))
         return self._flattened[id(array)][1]
+
+
+def _innermost_run(shape: Sequence[int], dims: Sequence[int]) -> tuple[int, int]:
+    """The range of neighbouring dimensions that `dims` ends with, whatever it does with those of size 1."""
+    *others, last = (dim for dim in dims if shape[dim] > 1)
+    first = last
+    while others and others[-1] < first and math.prod(shape[others[-1] + 1 : first]) == 1:
+        first = others.pop()
+    return first, last + 1
 
 
 def _reshape_groups(old_shape: Sequence[int], new_shape: Sequence[int]) -> list[tuple[list[int], list[int]]]:

@@ -63,5 +63,7 @@ def _needs_ynnpack(node: fx.Node) -> bool:
 def _cost(node: fx.Node) -> float:
     """In multiply-adds, of which reading an operand's element takes as long as several."""
     operands, results = tensors_in(node.args), tensors_in(node)
+    if packet_of(node) is aten.convolution and operands[1].shape[1] == 1:
+        return 0  # A depthwise one is no product.
     factors = results and multiply_add_factors(node, [tensor.shape for tensor in operands], results[0].shape)
     return math.prod(factors) + _PER_ELEMENT * sum(tensor.numel() for tensor in operands) if factors else 0

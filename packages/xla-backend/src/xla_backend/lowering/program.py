@@ -98,7 +98,7 @@ def trace_program(
             for operand, layout in zip(operands, convention.inputs, strict=False)
         ]
         results = [
-            _reinterpret(scope.layouts.permute(result, layout.order), convention.wire_dtype(layout))
+            _reinterpret(scope.layouts.move(result, layout.order), convention.wire_dtype(layout))
             for result, layout in zip(interpret(program.module, inputs, scope), convention.outputs, strict=True)
         ]
         # A failed assertion on a GPU leaves no state to keep.

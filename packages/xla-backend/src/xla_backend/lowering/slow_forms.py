@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from xla_backend._compat._torch import likely_sizes
-from xla_backend.graph.nodes import arguments, packet_of, packets_named, tensors_at, tensors_in
+from xla_backend.graph.nodes import arguments, packet_of, packets_named, tensors_at, tensors_in, value_of
 from xla_backend.lowering import tuning
 from xla_backend.lowering.registry import user_rules
 
@@ -28,12 +28,29 @@ def _has_float_result(node: fx.Node, _x: torch.Tensor) -> bool:
     return tensors_in(node)[0].is_floating_point()
 
 
+def _is_large(x: torch.Tensor) -> bool:
+    """For a form that is only a few times as slow."""
+    return math.prod(likely_sizes(x)) >= tuning.MIN_SLIGHTLY_SLOW_SIZE
+
+
+def _has_many_narrow_lines(node: fx.Node, x: torch.Tensor) -> bool:
+    before, after = _lines(node, x)
+    return _is_large(x) and before > 1 and after < tuning.MIN_LOOPED_SCAN_WIDTH
+
+
+def _has_many_separate_indices(node: fx.Node, _x: torch.Tensor) -> bool:
+    index = value_of(arguments(node)["index"])
+    return _is_large(index) and not any(isinstance(stride, int) and not stride for stride in index.stride())
+
+
 _SLOW_FORMS: list[tuple[str, _Applies, str]] = [
     ("kthvalue median nanmedian", lambda *_: True, "XLA would sort what eager only selects from"),
     ("sort", lambda node, x: x.dtype == torch.int64 and _lines(node, x) == (1, 1), "XLA has no radix sort"),
     ("logcumsumexp _logcumsumexp", lambda *_: True, "XLA would take many passes for eager's one"),
     ("cummax cummin", _is_narrow, "XLA's loop is slow unless it fills a vector at each step"),
     ("index_add", lambda node, x: _lines(node, x)[0] > 1 and _is_narrow(node, x), "XLA would scatter by columns"),
+    ("cumsum cumprod", _has_many_narrow_lines, "XLA would transpose it there and back"),
+    ("scatter_add", _has_many_separate_indices, "XLA would scatter on one thread"),
     ("floor_divide fmod remainder tan", _has_float_result, "XLA would compute it one element at a time"),
     ("digamma igamma igammac special_zeta", lambda *_: True, "XLA would take every element through the longest series"),
 ]

@@ -9,6 +9,9 @@ VECTOR_LANES = 16
 MIN_KERNEL_BOUNDARY_SIZE = 2**12
 # Elementwise work on a short last dimension is done on a flat copy from this size.
 MIN_FLATTENED_SIZE = 2**14
+# A transposition gets a kernel of its own from this size, if both its sides fill a tile.
+MIN_TILED_TRANSPOSE_SIZE = 2**16
+TRANSPOSE_TILE = 8
 
 # Matrix products
 MIN_SWAPPED_WEIGHT_SIZE = 2**15
@@ -96,3 +99,4 @@ MIN_MESSAGE_TILES = 4
 
 # From here an operator with a slow form loses more than the tenth of a millisecond that ending a partition costs.
 MIN_EAGER_SIZE = 2**15
+MIN_SLIGHTLY_SLOW_SIZE = 2**19

@@ -111,7 +111,7 @@ def _native_on_cpu(conv: Convolution) -> Array:
         x, window = row_major_barrier(window.pad(x, 0)), dataclasses.replace(window, padding=(0, 0))
     # Inside a branch or a loop XLA does not bring a weight into this order itself, and runs a hundred times slower.
     order = (*range(2, x.ndim), 1, 0)
-    by_taps = row_major_barrier(widen(conv.ctx.layouts.permute(conv.weight, order)))
+    by_taps = row_major_barrier(widen(conv.ctx.layouts.move(conv.weight, order)))
     return _native(conv._replace(x=x, weight=by_taps, window=window), inverse(order))
 
 

@@ -138,6 +138,8 @@ def _swapped(product: _Product) -> Array:
     """XLA reads its left operand where it lies, and repacks the right one on each call. The result stays flipped."""
     ctx = product.ctx
     left, right = (_flip(ctx, ctx.kernel_boundary(operand)) for operand in (product.left, product.right))
+    if ctx.target.multiplies_by_eigen:
+        left = ctx.layouts.move(left, range(left.ndim))
     return _flip(ctx, barrier(_as_laid_out(ctx, right, left)))
 
 
@@ -184,6 +186,9 @@ def sum_over(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
 
 def reduce_over(ctx: Context, reduce: Callable[..., Array], x: Array, axes: Sequence[int]) -> Array:
     """`reduce(x, axes)`, with the reduced dimensions kept."""
+    if ctx.on_cpu and (order := ctx.layouts.order(x)) != tuple(range(x.ndim)):
+        lying = reduce_over(ctx, reduce, ctx.layouts.permute(x, order), sorted(order.index(axis) for axis in axes))
+        return ctx.layouts.restore(lying, order)
     is_along_rows = tuple(axes) == (x.ndim - 1,) and x.size >= tuning.MIN_KERNEL_BOUNDARY_SIZE
     if ctx.on_cpu and is_along_rows and LIBRARY_REDUCTIONS.affects(ctx.target) and not ctx.target.in_torch_xla:
         # XLA's own loop along a row takes one element at a time. Slabs of the row combine a vector at a time.

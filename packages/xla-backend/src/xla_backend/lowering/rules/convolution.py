@@ -51,7 +51,7 @@ def _convolution(
 ) -> Array:
     order = channels_last(x.ndim)
     window = Window.of((x.shape if transposed else ctx.shape)[2:], weight.shape[2:], stride, padding, dilation)
-    x = ctx.layouts.permute(x, order)
+    x = ctx.layouts.move(x, order)
     if transposed:
         y = input_gradient(Gradient(ctx, x, weight, window, groups, [ctx.shape[dim] for dim in order]))
     else:
@@ -78,7 +78,7 @@ def _convolution_backward(
         return [0, 0, 0]
     order = channels_last(x.ndim)
     window = Window.of((x if transposed else grad).shape[2:], weight.shape[2:], stride, padding, dilation)
-    grad, x = (ctx.layouts.permute(ctx.kernel_boundary(array), order) for array in (grad, x))
+    grad, x = (ctx.layouts.move(ctx.kernel_boundary(array), order) for array in (grad, x))
     grads: list[Any] = [None, None, jnp.sum(widen(grad), range(grad.ndim - 1)) if wanted[2] else None]
     if wanted[0] and transposed:
         grads[0] = ctx.layouts.restore(convolve(Convolution(ctx, grad, weight, window, groups)), order)

@@ -136,18 +136,18 @@ def _put_rows(ctx: Context, x: Array, dim: int, indices: Sequence[Array], values
     if is_planar and ctx.layouts.order(values) == channels_last(x.ndim) and x.shape[1] >= tuning.VECTOR_LANES:
         # The gradient of upsampling, between convolutions. Each pixel is a run already.
         order, images = channels_last(x.ndim), jnp.arange(len(x)).reshape(-1, *[1] * len(picked))
-        pixels = row_major_barrier(ctx.layouts.permute(x, order)).at[images, *indices]
+        pixels = row_major_barrier(ctx.layouts.move(x, order)).at[images, *indices]
         return ctx.layouts.restore(
-            _combine(pixels, row_major_barrier(ctx.layouts.permute(values, order)), accumulate), order
+            _combine(pixels, row_major_barrier(ctx.layouts.move(values, order)), accumulate), order
         )
 
     def outermost(count: int, rank: int) -> tuple[int, ...]:
         return (*range(dim, dim + count), *range(dim), *range(dim + count, rank))
 
     order = outermost(len(indices), x.ndim)
-    rows = row_major_barrier(ctx.layouts.permute(values, outermost(len(picked), values.ndim)))
+    rows = row_major_barrier(ctx.layouts.move(values, outermost(len(picked), values.ndim)))
     return ctx.layouts.restore(
-        _combine(row_major_barrier(ctx.layouts.permute(x, order)).at[*indices], rows, accumulate), order
+        _combine(row_major_barrier(ctx.layouts.move(x, order)).at[*indices], rows, accumulate), order
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from xla_backend.lowering import tuning
+from xla_backend.lowering.barriers import row_major_barrier
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast, is_inexact, widen
 from xla_backend.lowering.helpers import (
@@ -26,14 +27,15 @@ def _scan(scan: Callable[..., Array], ctx: Context, x: Array, dim: int) -> Array
 
 
 def _running(scan: Callable[..., Array], combine: Any, ctx: Context, x: Array, dim: int) -> Array:
-    """XLA's own scan sums every window afresh. A plain loop is quicker, unless it must take many lines one by one."""
+    """XLA's own scan sums every window afresh. A plain loop is quicker, if it takes all narrow lines side by side."""
 
     def along(x: Array, axis: int) -> Array:
-        lines = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
-        if lines.shape[1] < tuning.MIN_LOOPED_SCAN_LENGTH or (
-            len(lines) > 1 and lines.shape[2] < tuning.MIN_LOOPED_SCAN_WIDTH
-        ):
+        if x.shape[axis] < tuning.MIN_LOOPED_SCAN_LENGTH:
             return ctx.seal(scan(x, axis, dtype=x.dtype))
+        lines = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+        if len(lines) > 1 and lines.shape[2] < tuning.MIN_LOOPED_SCAN_WIDTH:
+            by_step = along(row_major_barrier(ctx.layouts.move(lines, (1, 2, 0))), 0)
+            return ctx.layouts.reshape(ctx.layouts.restore(by_step, (1, 2, 0)), x.shape)
         # As in eager, the running value has double precision.
         wide = np.promote_types(x.dtype, np.float64) if is_inexact(x.dtype) else x.dtype
         start = jnp.full(lines.shape[2], combine.identity, wide)
