@@ -112,3 +112,13 @@ def test_decoding_reads_a_static_cache_as_far_as_it_is_filled(length):
     expected = step(*args[:4], torch.tensor([200]))
     caches[0][:, :, 256:] = caches[1][:, :, 256:] = torch.nan
     torch.testing.assert_close(compiled(*args[:4], torch.tensor([200])), expected)
+
+
+@pytest.mark.parametrize(("length", "place"), [(512, 449), (1100, 300), (1100, 900), (1100, 1090)])
+def test_a_later_value_that_is_not_finite_reaches_as_far_back_as_in_eager(length, place):
+    def causal(query, value):
+        return F.scaled_dot_product_attention(query, query, value, is_causal=True)
+
+    query, value = torch.randn(2, 1, 2, length, 8) / 2
+    value[0, 1, place, 3], value[0, 0, place, 5] = torch.inf, torch.nan
+    torch.testing.assert_close(strictly(causal)(query, value), causal(query, value), equal_nan=True)

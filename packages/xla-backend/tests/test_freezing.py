@@ -86,9 +86,14 @@ def test_norms_are_folded_and_projections_joined():
         lambda model: torch.compile(lambda: model[0].weight.add_(1), backend="xla", mode="reduce-overhead")(),
     ],
 )
-def test_a_change_that_torch_sees_prepares_again(change):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}],
+    ids=["guarded", "unguarded"],
+)
+def test_a_change_that_torch_sees_prepares_again(change, options):
     model, x = fitted(nn.Linear(128, 128), nn.BatchNorm1d(128)), torch.randn(4, 128)
-    compiled = freeze(model)
+    compiled = freeze(model, options=options)
     compiled(x)
     (first, *_), count = prepared(), len(prepared())
     compiled(x)

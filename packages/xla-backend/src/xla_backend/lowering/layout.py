@@ -60,7 +60,7 @@ class Layouts:
         if min(sides) < tuning.TRANSPOSE_TILE:
             return result
         swapped = barrier(base.reshape(-1, *sides)).swapaxes(1, 2)
-        swapped = barrier(with_layout_constraint(swapped, Layout((0, 1, 2))))  # type: ignore[no-untyped-call]
+        swapped = barrier(with_layout_constraint(swapped, Layout((0, 1, 2))))
         order = (*range(start), *range(stop, base.ndim), *range(start, stop))
         return self.permute(self.restore(swapped.reshape([base.shape[dim] for dim in order]), order), combined)
 

@@ -20,6 +20,8 @@ from xla_backend.lowering.kernels.products import contract, reduce_over
 from xla_backend.lowering.kernels.tiling import largest_divisor, sum_over_tiles
 from xla_backend.lowering.miscompiles import LIBRARY_REDUCTIONS
 
+_EAGERS_KEY_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -238,7 +240,9 @@ class Attention:
         for span in _spans(length, spans if skips else 1):
             seen = min(span.stop, keys) if skips else keys
             operands = _within(span, seen, by_key, by_query)
-            parts.append(_over_tiles(block, operands, (batch, heads, len(span)), widths, key_results, budget))
+            first, *others = _over_tiles(block, operands, (batch, heads, len(span)), widths, key_results, budget)
+            is_forward_on_cpu = not key_results and self.ctx.target.platform == "cpu"
+            parts.append([_tainted(first, by_key[1], seen) if is_forward_on_cpu else first, *others])
 
         results = list(zip(*parts, strict=True))
         joined = [jnp.concatenate(spans, 2).reshape(*self.query.shape[:3], -1) for spans in results[: len(widths)]]
@@ -251,6 +255,12 @@ def _within(span: range, seen: int, by_key: list[Array], by_query: list[Array | 
     """The operands for these queries and the first `seen` keys. Keys gain a dimension of size 1, that tiles share."""
     mask, *rest = (x if x is None or x.shape[2] == 1 else x[:, :, span.start : span.stop] for x in by_query)
     return [*(array[:, :, None, :seen] for array in by_key), None if mask is None else mask[..., :seen], *rest]
+
+
+def _tainted(output: Array, value: Array, seen: int) -> Array:
+    """Eager gives the rest of its block of values a weight of zero, which makes NaN of any that is not finite."""
+    skipped = value[:, :, seen : seen + -seen % _EAGERS_KEY_BLOCK]
+    return jnp.where(jnp.isfinite(skipped).all(2, keepdims=True), output, np.nan) if skipped.size else output
 
 
 def _over_tiles(

@@ -222,7 +222,7 @@ def _index_copy(ctx: Context, x: Array, dim: int, index: Array, source: Array) -
 def _index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alpha: Operand) -> Array:
     source = widen(source)
     if x.ndim and dim % x.ndim == 0 and not isinstance(alpha, Array) and alpha == 1 and is_inexact(x.dtype):
-        return add_rows(ctx, widen(x), *_slices(ctx, x, 0, index), source, arguments(ctx.node)["source"])
+        return add_rows(ctx, widen(x), _slices(ctx, x, 0, index)[0], source, arguments(ctx.node)["source"])
     return _combine(_along(ctx, widen(x), dim, index), source * cast(alpha, source.dtype), accumulate=True)
 
 

@@ -42,7 +42,7 @@ def _im2col(x: Tensor, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair
     if not positions:
         return _GENERAL[aten.im2col.default](x, kernel, dilation, padding, stride)
     padded = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
-    taps = torch.stack([padded[..., *seen] for seen in _taps(positions, kernel, dilation, stride)], -3)
+    taps = torch.stack([padded[..., rows, columns] for rows, columns in _taps(positions, kernel, dilation, stride)], -3)
     return taps.contiguous().view(*x.shape[:-3], -1, positions[0] * positions[1])
 
 
