@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from benchmarks.architectures import ARCHITECTURES, CATALOGUE
+from benchmarks.architectures import ARCHITECTURES, CATALOGUE, GENERATION, QUANTISED
 from benchmarks.contenders import CONTENDERS, DEFAULT_CONTENDERS
 from benchmarks.isolation import hatch_python, measure_in
 from benchmarks.measure import measure
@@ -17,7 +17,7 @@ from benchmarks.report import print_report, summary
 from benchmarks.results import Outcome, Results, failures, record
 from benchmarks.workloads import WORKLOADS
 
-WORKLOAD_HELP = f"""of {", ".join(WORKLOADS)} (the default), generate, generate-bf16, or of
+WORKLOAD_HELP = f"""of {", ".join(WORKLOADS)} (the default), {", ".join(GENERATION | QUANTISED)}, or of
 {", ".join(ARCHITECTURES)}
 with -small or -large, and then perhaps -bf16. Patterns such as '*-small' work too."""
 

@@ -137,7 +137,9 @@ class QuantisedInference(Inference):
 
 def in_int8(name: str) -> Workload:
     workload = WORKLOADS[name]()
-    return QuantisedInference(quantised(workload.model, "dynamic"), workload.sample)
+    model = quantised(workload.model, "dynamic")
+    model.build_unquantised = lambda: WORKLOADS[name]().model.eval()  # Another runtime quantises for itself.
+    return QuantisedInference(model, workload.sample)
 
 
 QUANTISED = {f"{name}-int8": seeded(partial(in_int8, name), f"{name}, dynamic int8") for name in ("minilm", "bert")}

@@ -49,6 +49,7 @@ CONTENDERS = {
     "xla-on-torch_xla": Contender("xla", "floor", "xla", rivals=("openxla",)),
     "inductor-frozen": Contender("inductor", options=FROZEN),
     "onnxruntime": Contender(None, "peers", session=peers.onnx_runtime),
+    "onnxruntime-int8": Contender(None, "peers", session=peers.onnx_runtime_in_int8),
     "openvino": Contender(None, "peers", session=peers.openvino),
     "xla-frozen": Contender("xla", rivals=("inductor-frozen", "onnxruntime", "openvino"), options=FROZEN),
 }

@@ -53,7 +53,8 @@ def through_onnx(open_session: Callable[[Path], Session], model: nn.Module) -> C
     def run(*inputs: Tensor) -> Tensor:
         if not sessions:
             path = Path(tempfile.mkdtemp(), "model.onnx")
-            torch.onnx.export(model, inputs, path, dynamo=True, verbose=False)
+            original = model.build_unquantised() if hasattr(model, "build_unquantised") else model
+            torch.onnx.export(original, inputs, path, dynamo=True, verbose=False)
             sessions.append(open_session(path))
         return torch.from_numpy(sessions[0]([each.numpy() for each in inputs]))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import geometric_mean, median
 from typing import Any
 
-from benchmarks.architectures import ARCHITECTURES, CATALOGUE
+from benchmarks.architectures import ARCHITECTURES, CATALOGUE, QUANTISED
 from benchmarks.report import cell, first_seconds, peak_mib, three_digits, warm_ms
 from benchmarks.results import Metric, Results, from_json, ratios
 from benchmarks.traffic.serving import SETTINGS
@@ -20,6 +20,7 @@ NAMES = {
     "openxla": "`openxla`",
     "xla-on-torch_xla": "xla, `xla` tensors",
     "onnxruntime": "ONNX Runtime",
+    "onnxruntime-int8": "ONNX Runtime",
     "openvino": "OpenVINO",
     "xla-frozen": "xla, frozen",
 }
@@ -116,6 +117,13 @@ def generation(saved: Saved) -> Rows:
     results = models(saved, [name for name in saved["models"] if name.startswith("generate")])
     rivals = ("eager", "inductor")
     return compared(results, warm_ms, [*rivals, "xla"], {"vs the faster": ("xla", rivals)})
+
+
+@table
+def quantised(saved: Saved) -> Rows:
+    rival, ours = "onnxruntime-int8", "xla-frozen"
+    contests = {"vs eager": (ours, ["eager"]), "vs ONNX Runtime": (ours, [rival])}
+    return compared(models(saved, QUANTISED), warm_ms, ["eager", rival, ours], contests)
 
 
 @table
