@@ -119,8 +119,8 @@ def _index_put(ctx: Context, x: Array, indices: Sequence[Array | None], values: 
     subscript = _subscript(ctx, x, indices)
     if ctx.on_cpu and dim and values.size >= x.size // 2 and all(index is not None for index in indices[dim:]):
         return _put_rows(ctx, x, dim, subscript[dim:], values, accumulate)
-    if accumulate and len(indices) == 1 and x.dtype != np.bool_:
-        return add_rows(ctx, x, subscript[0], values, arguments(ctx.node)["values"])
+    if accumulate and len(indices) == 1 and x.dtype != np.bool_ and (source := arguments(ctx.node).get("values")):
+        return add_rows(ctx, x, subscript[0], values, source)
     result = _combine(x.at[subscript], values, accumulate)
     is_one_row = not accumulate and len(indices) == dim + 1 and first.shape == (1,)
     return _noting_patch(ctx, result, x, dim, first, values) if is_one_row else result
