@@ -7,4 +7,4 @@ from benchmarks.results import from_json
 
 for page in PAGES:
     page.write_text(refreshed(page))
-draw(from_json(saved_for("zen1")["models"]), ROOT / "docs" / "speedups.svg")
+draw(from_json(saved_for("zen3")["models"]), ROOT / "docs" / "speedups.svg")

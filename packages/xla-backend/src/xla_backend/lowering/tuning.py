@@ -1,6 +1,6 @@
 """Every size at which the lowering changes method for speed. None of them changes a result by more than rounding.
 
-They were chosen on two cores of an AMD Zen 5 and of a Zen 1, with `python -m benchmarks` and its other architectures.
+They were chosen on two cores of an AMD Zen 5, Zen 3 and Zen 1, with `python -m benchmarks` and its other architectures.
 Those for a GPU were chosen by the compiler's figures, with `hatch run cuda-compile:report`.
 """
 
