@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from xla_backend.graph.multiply_adds import multiply_add_factors
-from xla_backend.graph.nodes import arguments, packet_of, packets_named, tensors_in, value_of
+from xla_backend.graph.nodes import arguments, packet_of, packets_named, tensors_in
 from xla_backend.lowering import tuning
 from xla_backend.lowering.miscompiles import LIBRARY_REDUCTIONS
 from xla_backend.lowering.target import Target
@@ -44,11 +44,11 @@ def _suits_eigen(node: fx.Node) -> bool:
     if tensors_in(node)[0].dtype != torch.float32:
         return False
     if packet_of(node) in _LINEAR:
-        left, right = tensors_in(node.args)[-2:]
+        left, right = _operands(node)[-2:]
         is_plain = right.is_contiguous() and left.is_contiguous() and len(left) >= tuning.MIN_EIGEN_ROWS
         return is_plain or (right.T.is_contiguous() and len(left) in tuning.EIGEN_SWAPPED_ROWS)
     if packet_of(node) is aten.convolution:
-        weight = value_of(node.args[1])
+        weight = _operands(node)[1]
         return math.prod(weight.shape[2:]) == 1 and weight.stride(0) == 1 and arguments(node)["groups"] == 1
     return False
 
@@ -62,8 +62,13 @@ def _needs_ynnpack(node: fx.Node) -> bool:
 
 def _cost(node: fx.Node) -> float:
     """In multiply-adds, of which reading an operand's element takes as long as several."""
-    operands, results = tensors_in(node.args), tensors_in(node)
+    operands, results = _operands(node), tensors_in(node)
     if packet_of(node) is aten.convolution and operands[1].shape[1] == 1:
         return 0  # A depthwise one is no product.
     factors = results and multiply_add_factors(node, [tensor.shape for tensor in operands], results[0].shape)
     return math.prod(factors) + _PER_ELEMENT * sum(tensor.numel() for tensor in operands) if factors else 0
+
+
+def _operands(node: fx.Node) -> list[torch.Tensor]:
+    """In the schema's order, whether they were given by position or by name."""
+    return tensors_in(list(arguments(node).values())) if packet_of(node) else []

@@ -10,7 +10,7 @@ import torch
 from jax import Array, lax
 from torch import fx
 
-from xla_backend.graph.nodes import value_of
+from xla_backend.graph.nodes import arguments, packet_of, packets_named, value_of
 from xla_backend.lowering import tuning
 from xla_backend.lowering.context import Context
 from xla_backend.lowering.dtypes import cast
@@ -19,6 +19,8 @@ from xla_backend.lowering.methods import Method, always, by_first_method
 from xla_backend.lowering.registry import user_rules
 
 aten = torch.ops.aten
+
+_READ_NO_VALUES = packets_named("new_empty new_full new_ones new_zeros")
 
 
 class _Messages(NamedTuple):
@@ -75,10 +77,13 @@ def _tile(rows: Array) -> int:
 
 def _recipe(ctx: Context, node: Any) -> _Recipe | None:
     """For a gather of rows, perhaps scaled, that nothing else reads."""
-    if not isinstance(node, fx.Node) or len(node.users) > 1 or node.target in user_rules:
+    if not isinstance(node, fx.Node) or node.target in user_rules:
+        return None
+    if sum(packet_of(user) not in _READ_NO_VALUES for user in node.users) > 1:
         return None
     if node.target is aten.mul.Tensor:
-        return _scaled(ctx, node, *node.args) or _scaled(ctx, node, *reversed(node.args))
+        left, right = arguments(node).values()
+        return _scaled(ctx, node, left, right) or _scaled(ctx, node, right, left)
     match node.target, node.args:
         case (aten.index.Tensor, (fx.Node() as table, [fx.Node() as index])):
             return _gathered(ctx.scope.arrays[table], ctx.scope.arrays[index])
