@@ -129,8 +129,8 @@ def test_messages_go_in_tiles_in_a_bucket(monkeypatch, caplog):
         monkeypatch.setattr(tuning, name, size)
     with caplog.at_level(logging.DEBUG, "xla_backend.lowering.methods"):
         assert_trains_in_buckets(messages)
-    # Of the six sums in both passes, one adds rows that the backward pass needs too.
-    assert caplog.messages.count("messages in tiles") == 5
+    # Of the six sums in both passes, two add rows that something else reads too, and one adds no gathered rows.
+    assert caplog.messages.count("messages in tiles") == 3
 
 
 STEPS = [
