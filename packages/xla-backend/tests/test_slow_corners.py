@@ -83,6 +83,7 @@ def test_unfolding_by_slices(shape, device):
     assert_matches_eager(function, [(torch.randn(shape, requires_grad=True),) for _ in range(2)], device=device)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="its export keeps the region, which `lower` refuses")
 def test_the_lowered_form_of_a_repeated_region_loads(tmp_path):
     model, x = nn.Sequential(*(Block(8, 8) for _ in range(3))), torch.randn(2, 8)
     xla_backend.lower(model, x).save(tmp_path / "saved")
