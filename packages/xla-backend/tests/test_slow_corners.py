@@ -91,14 +91,18 @@ def test_the_lowered_form_of_a_repeated_region_loads(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "size"),
     [
-        *(lambda x: x.median(), lambda x: x.cummax(0), lambda x: x % 0.3, lambda x: x.long().sort()[0]),
-        *(lambda x: x.round().view(4, -1).cumsum(1), lambda x: x.round().scatter_add(0, x.abs().long(), x.round())),
+        (lambda x: x.median(), 2**16),
+        (lambda x: x.cummax(0), 2**16),
+        (lambda x: x % 0.3, 2**16),
+        (lambda x: x.long().sort()[0], 2**16),
+        (lambda x: x.round().view(4, -1).cumsum(1), 2**19),
+        (lambda x: x.round().scatter_add(0, x.abs().long(), x.round()), 2**19),
     ],
 )
-def test_a_slow_form_is_left_to_eager_where_it_is_large_and_says_so(function):
-    small, large = torch.randn(100), torch.randn(2**19)
+def test_a_slow_form_is_left_to_eager_where_it_is_large_and_says_so(function, size):
+    small, large = torch.randn(100), torch.randn(size)
     assert not xla_backend.explain(function, small).fallbacks
     (fallback,) = xla_backend.explain(function, large).fallbacks
     assert "faster in eager" in fallback.reasons[0]

@@ -11,7 +11,7 @@ from xla_backend._compat._torch import OpOverload, core_aten_decompositions, get
 from xla_backend.lowering.registry import rule_for
 from xla_backend.rewrites.decompositions.encoder_layer import ENCODER_DECOMPOSITIONS
 from xla_backend.rewrites.decompositions.foreach import foreach_decompositions
-from xla_backend.rewrites.decompositions.patches import PATCH_DECOMPOSITIONS
+from xla_backend.rewrites.decompositions.patches import im2col
 from xla_backend.rewrites.decompositions.quantising import quantising_decompositions
 from xla_backend.rewrites.decompositions.spacing import spacing_decompositions
 from xla_backend.rewrites.passes.linalg_checks import assert_linalg_succeeded
@@ -71,7 +71,7 @@ def _candidates() -> dict[Any, Callable[..., Any]]:
         **get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()]),
         **foreach_decompositions(),
         **ENCODER_DECOMPOSITIONS,
-        **PATCH_DECOMPOSITIONS,
+        aten.im2col.default: functools.partial(im2col, core[aten.im2col.default]),
         **{op: functools.partial(_copy_of_view, view) for op, view in _COPIED_VIEWS.items()},
         aten.addbmm.default: _addbmm,
         aten._weight_norm_interface_backward.default: _weight_norm_backward,

@@ -8,12 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xla_backend._compat._torch import core_aten_decompositions
-
-aten = torch.ops.aten
-
 _MAX_TAPS = 49
-_GENERAL = core_aten_decompositions()
 
 type Pair = Sequence[int]
 
@@ -37,13 +32,10 @@ def _taps(positions: Pair, kernel: Pair, dilation: Pair, stride: Pair) -> Iterat
     )
 
 
-def _im2col(x: Tensor, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Any:
+def im2col(general: Callable[..., Any], x: Tensor, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Any:
     positions = x.ndim in (3, 4) and 0 not in x.shape and _positions(x.shape[-2:], kernel, dilation, padding, stride)
     if not positions:
-        return _GENERAL[aten.im2col.default](x, kernel, dilation, padding, stride)
+        return general(x, kernel, dilation, padding, stride)
     padded = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
     taps = torch.stack([padded[..., rows, columns] for rows, columns in _taps(positions, kernel, dilation, stride)], -3)
     return taps.contiguous().view(*x.shape[:-3], -1, positions[0] * positions[1])
-
-
-PATCH_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.im2col.default: _im2col}
